@@ -1,0 +1,403 @@
+//! A checked call with its buffers, as backends and wrappers see it.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::Pod;
+
+use crate::buffer::Hold;
+use crate::{
+    Buffer, BufferMut, Counts, DType, Error, Fault, Identity, Loan, LoanMut, Memory, Op, Result, Signature,
+    Span, Stamp,
+};
+
+/// One call of one rank. Its buffers are borrowed for `'a` and always fit its signature.
+///
+/// A call made in place has an input and an output that overlap: the shorter is this rank's block of the
+/// longer. A buffer that this rank does not use, such as the output of `reduce` off the root, is empty.
+pub struct Call<'a> {
+    pub(crate) signature: Signature,
+    input: Span,
+    output: Span,
+    rank: usize,
+    size: usize,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) may_block: bool,
+    stamp: Option<Stamp>,
+    holds: [Option<Box<dyn Hold + 'a>>; 2],
+}
+
+/// The buffers of a call that is yet to be checked.
+pub(crate) struct Buffers<'a> {
+    input: Span,
+    output: Span,
+    in_place: bool,
+    dtype: DType,
+    element: usize,
+    holds: [Option<Box<dyn Hold + 'a>>; 2],
+}
+
+impl<'a> Buffers<'a> {
+    #[inline]
+    pub(crate) fn apart<T: Pod>(input: Loan<'a, T>, LoanMut(output): LoanMut<'a, T>) -> Self {
+        let (dtype, element, holds) = (DType::of::<T>(), size_of::<T>(), [input.hold, output.hold]);
+        Buffers { input: input.span, output: output.span, in_place: false, dtype, element, holds }
+    }
+
+    #[inline]
+    pub(crate) fn read<T: Pod>(input: Loan<'a, T>) -> Self {
+        Buffers::apart(input, LoanMut::from(&mut [][..]))
+    }
+
+    #[inline]
+    pub(crate) fn in_place<T: Pod>(buffer: LoanMut<'a, T>) -> Self {
+        let apart = Buffers::apart(Loan::from(&[][..]), buffer);
+        Buffers { input: apart.output, in_place: true, ..apart }
+    }
+
+    #[inline]
+    pub(crate) fn none() -> Self {
+        Buffers::read::<u8>(Loan::from(&[][..]))
+    }
+}
+
+/// How many blocks the input and the output of `op` hold; 0 where this rank does not use the buffer.
+#[inline]
+fn blocks(op: Op, is_root: bool, size: usize) -> (usize, usize) {
+    let on_root = |blocks| if is_root { blocks } else { 0 };
+    match op {
+        Op::AllReduce => (1, 1),
+        Op::Reduce => (1, on_root(1)),
+        Op::Broadcast => (on_root(1), 1),
+        Op::AllGather | Op::AllGatherV | Op::Split => (1, size),
+        Op::ReduceScatter => (size, 1),
+        Op::Gather => (1, on_root(size)),
+        Op::Scatter => (on_root(size), 1),
+        Op::AllToAll | Op::AllToAllV => (size, size),
+        Op::Barrier => (0, 0),
+        Op::Send => (1, 0),
+        Op::Recv => (0, 1),
+    }
+}
+
+#[cold]
+fn wrong_length(name: &str, span: Span, wanted: usize, element: usize, why: &str) -> Fault {
+    let (has, wanted) = (span.len / element.max(1), wanted / element.max(1));
+    Fault::new(format!("the {name} has {has} elements, but needs {wanted}"), why)
+}
+
+impl<'a> Call<'a> {
+    /// A call whose buffers are not yet known to fit. It reaches nobody before [`Call::fit`] succeeds.
+    #[inline(always)]
+    pub(crate) fn draft(signature: Signature, identity: &Identity) -> Call<'a> {
+        let (rank, size) = (identity.rank(), identity.size());
+        let (input, output) = (Span::EMPTY, Span::EMPTY);
+        Call {
+            signature,
+            input,
+            output,
+            rank,
+            size,
+            timeout: None,
+            may_block: false,
+            stamp: None,
+            holds: [None, None],
+        }
+    }
+
+    /// Takes the type and the count from `buffers`, and checks their lengths.
+    #[inline(always)]
+    pub(crate) fn fit(&mut self, buffers: Buffers<'a>, members: &[usize]) -> Result<(), Fault> {
+        let Buffers { mut input, mut output, in_place, dtype, element, holds } = buffers;
+        self.holds = holds;
+        let (op, rank, size) = (self.signature.op, self.rank, self.size);
+        let (inputs, outputs) = blocks(op, self.signature.root == rank, size);
+        self.signature.dtype = dtype;
+        if op.has_counts() {
+            self.signature.validate(members)?;
+            return self.fit_counts(input, output, element);
+        }
+        let by_member = !matches!(op, Op::AllReduce | Op::Reduce | Op::Broadcast | Op::Send | Op::Recv);
+        let must_divide = (in_place && by_member) || op == Op::AllToAll;
+        let block = match inputs {
+            _ if must_divide => input.len / size,
+            1 => input.len,
+            _ => output.len,
+        };
+        self.signature.count = if dtype == DType::U8 { block } else { block / element };
+        self.signature.validate(members)?;
+        if must_divide && (block * size != input.len || block % element.max(1) != 0) {
+            return Err(Fault::new(
+                format!("{} elements do not make {size} equal blocks", input.len / element.max(1)),
+                "the buffer holds one block for each member",
+            ));
+        }
+        if in_place && by_member {
+            let own = output.slice(rank * block..(rank + 1) * block);
+            *(if matches!(op, Op::AllGather | Op::Gather) { &mut input } else { &mut output }) = own;
+        }
+        for (name, span, blocks) in [("input", &mut input, inputs), ("output", &mut output, outputs)] {
+            if blocks == 0 {
+                *span = Span::EMPTY;
+            } else if span.len != block.saturating_mul(blocks) {
+                let why = match inputs == outputs {
+                    true => "input and output are equally long",
+                    false => "the longer buffer holds one block for each member, and the shorter holds one",
+                };
+                return Err(wrong_length(name, *span, block.saturating_mul(blocks), element, why));
+            }
+        }
+        (self.input, self.output) = (input, output);
+        Ok(())
+    }
+
+    fn fit_counts(&mut self, input: Span, output: Span, element: usize) -> Result<(), Fault> {
+        let counts = self.signature.counts.clone().unwrap_or_default();
+        let bytes = |counts: &[usize]| {
+            counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count)).saturating_mul(element)
+        };
+        let sent = if self.signature.op == Op::AllGatherV {
+            &counts.recv[self.rank..=self.rank]
+        } else {
+            &counts.send
+        };
+        for (name, span, wanted) in [("input", input, bytes(sent)), ("output", output, bytes(&counts.recv))] {
+            if span.len != wanted {
+                return Err(wrong_length(
+                    name,
+                    span,
+                    wanted,
+                    element,
+                    "a buffer is as long as its counts add up to",
+                ));
+            }
+        }
+        if self.signature.dtype.size() != element {
+            let scaled = |counts: &[usize]| counts.iter().map(|count| count * element).collect();
+            self.signature.counts =
+                Some(Arc::new(Counts { send: scaled(&counts.send), recv: scaled(&counts.recv) }));
+        }
+        (self.input, self.output) = (input, output);
+        Ok(())
+    }
+
+    /// The call that [`Communicator::split`](crate::Communicator::split) gets. It has no output, so that a
+    /// backend that needs no table of all choices makes none.
+    pub(crate) fn of_choice(mut self, choice: &'a [u64; 3]) -> Call<'a> {
+        (self.signature.dtype, self.signature.count, self.input) = (DType::U64, 3, Span::of(choice));
+        // No backend takes a call for 0 members as a collective, so the missing output harms none.
+        self.size = 0;
+        self
+    }
+
+    /// The same call on other buffers, whose type and length may differ: for a wrapper that compresses.
+    /// Pass an empty buffer for a side that this rank does not use.
+    pub fn with_buffers<'b, T: Pod>(
+        &self,
+        input: &'b (impl Buffer<Elem = T> + ?Sized),
+        output: &'b mut (impl BufferMut<Elem = T> + ?Sized),
+    ) -> Result<Call<'b>> {
+        let mut call = self.sibling(self.signature.clone(), Span::EMPTY, Span::EMPTY);
+        let members: Vec<_> = (0..self.size).collect();
+        call.fit(Buffers::apart(input.lend(None), output.lend_mut(None)), &members).map_err(|fault| {
+            Error::Invalid(format!("a wrapper's buffers do not fit {}: {}", self.signature, fault.cause))
+        })?;
+        match call.memory() {
+            Memory::Host => Ok(call),
+            Memory::Device(_) => Err(Error::Unsupported("a wrapper can substitute host buffers only".into())),
+        }
+    }
+
+    fn sibling<'b>(&self, signature: Signature, input: Span, output: Span) -> Call<'b> {
+        let Call { rank, size, timeout, may_block, .. } = *self;
+        Call { signature, input, output, rank, size, timeout, may_block, stamp: None, holds: [None, None] }
+    }
+
+    /// A transfer of `span` to or from `peer`, made on behalf of this call.
+    ///
+    /// # Safety
+    /// `span` is valid for `'b`: to read for a send, and exclusively to write for a receive.
+    pub unsafe fn transfer<'b>(&self, op: Op, span: Span, peer: usize) -> Call<'b> {
+        assert!(op.is_transfer() && peer < self.size);
+        let site = self.signature.site.clone();
+        let signature = Signature { count: span.len, peer, site, ..Signature::new(op) };
+        let (input, output) = if op == Op::Send { (span, Span::EMPTY) } else { (Span::EMPTY, span) };
+        self.sibling(signature, input, output)
+    }
+
+    /// A collective among `identity`'s members that does a part of this one: `op` on `count` elements of the
+    /// same type, with the same operator. It has `stamp` for its own.
+    ///
+    /// # Safety
+    /// The spans are valid for `'b`, and are what a checked call of that kind has: the right lengths, empty
+    /// where this rank does not use them, and apart unless in place. `op` has no lists of counts.
+    pub unsafe fn part<'b>(
+        &self,
+        identity: &Identity,
+        (op, count, root): (Op, usize, usize),
+        spans: (Span, Span),
+        stamp: Stamp,
+    ) -> Call<'b> {
+        let signature = Signature { op, count, root, counts: None, ..self.signature.clone() };
+        Call {
+            rank: identity.rank(),
+            size: identity.size(),
+            stamp: Some(stamp),
+            ..self.sibling(signature, spans.0, spans.1)
+        }
+    }
+
+    /// What the parties compare. After [`agree`](Self::agree), it is that of all parties together.
+    #[inline]
+    pub fn stamp(&self) -> Stamp {
+        self.stamp.unwrap_or_else(|| Stamp::of(&self.signature, self.rank))
+    }
+
+    /// Takes the merged stamp of all parties, and fails if they disagree. The error has no detail on the
+    /// other ranks, which a backend's watch adds.
+    #[inline]
+    pub fn agree(&mut self, merged: Stamp) -> Result<()> {
+        self.stamp = Some(merged);
+        merged.verdict(&self.signature)
+    }
+
+    /// This transfer as a call of `parent`, where the peer has the rank `peer`.
+    pub(crate) fn on_parent(&mut self, parent: &Identity, peer: usize) -> Call<'_> {
+        let signature = Signature { peer, ..self.signature.clone() };
+        Call { rank: parent.rank(), size: parent.size(), ..self.sibling(signature, self.input, self.output) }
+    }
+
+    /// What the call says.
+    #[inline]
+    pub fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    /// How long the call may wait for other ranks, if there is a limit.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    /// Whether the thread that polls this call has nothing else to do, so that the backend may block it.
+    pub fn may_block(&self) -> bool {
+        self.may_block
+    }
+
+    /// Fails unless this is a collective that was checked for this rank and size. A backend that uses
+    /// `unsafe` asks first, since a careless wrapper could hand it any call.
+    #[inline]
+    pub fn is_collective_of(&self, identity: &Identity) -> Result<()> {
+        self.belongs(identity, !self.signature.op.is_transfer())
+    }
+
+    /// As [`is_collective_of`](Self::is_collective_of), for a transfer with another rank.
+    #[inline]
+    pub fn is_transfer_of(&self, identity: &Identity) -> Result<()> {
+        self.belongs(identity, self.signature.op.is_transfer() && self.signature.peer != self.rank)
+    }
+
+    /// As [`is_collective_of`](Self::is_collective_of), for the call that `split` gets.
+    pub fn is_split(&self) -> Result<()> {
+        let wrong = || Error::Invalid(format!("a wrapper passed this as a split: {}", self.signature));
+        (self.signature.op == Op::Split).then_some(()).ok_or_else(wrong)
+    }
+
+    /// Fails if the call has device memory, for a backend that takes none.
+    #[inline]
+    pub fn is_on_host(&self) -> Result<()> {
+        if self.memory() == Memory::Host {
+            return Ok(());
+        }
+        Err(Error::Unsupported(format!("this backend cannot reach the device memory of {}", self.signature)))
+    }
+
+    #[inline]
+    fn belongs(&self, identity: &Identity, right_kind: bool) -> Result<()> {
+        if right_kind && (self.rank, self.size) == (identity.rank(), identity.size()) {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "a wrapper passed this to the wrong method or communicator: {}",
+            self.signature
+        )))
+    }
+
+    /// Where the buffers live. A call without elements counts as one on the host.
+    #[inline]
+    pub fn memory(&self) -> Memory {
+        match (self.input.len, self.output.len) {
+            (0, 0) => Memory::Host,
+            (0, _) => self.output.memory,
+            _ => self.input.memory,
+        }
+    }
+
+    /// The addresses of the input and the output. They are valid while `self` is borrowed.
+    #[inline]
+    pub fn spans(&self) -> (Span, Span) {
+        (self.input, self.output)
+    }
+
+    /// The bytes of each member's block in the input and in the output, for a call whose buffers hold a
+    /// block for each member.
+    pub fn blocks(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + use<> {
+        let Signature { count, dtype, ref counts, .. } = self.signature;
+        let (counts, mut ends) = (counts.clone(), (0, 0));
+        (0..self.size).map(move |member| {
+            let (sent, received) = counts.as_ref().map_or((count, count), |counts| {
+                (counts.send.get(member).copied().unwrap_or(0), counts.recv[member])
+            });
+            let starts = ends;
+            ends = (starts.0 + sent * dtype.size(), starts.1 + received * dtype.size());
+            (starts.0..ends.0, starts.1..ends.1)
+        })
+    }
+
+    fn on_host<T: Pod>(&self, span: Span) -> Result<*mut [T]> {
+        if span.len == 0 {
+            return Ok(&raw mut *<&mut [T]>::default());
+        }
+        if span.memory != Memory::Host {
+            return Err(Error::Unsupported(format!(
+                "the host cannot read the device memory of {}",
+                self.signature
+            )));
+        }
+        let wanted = DType::of::<T>();
+        let fits = span.ptr.cast::<T>().is_aligned() && span.len.is_multiple_of(size_of::<T>());
+        if !fits || (wanted != DType::U8 && wanted != self.signature.dtype) {
+            return Err(Error::Invalid(format!(
+                "{} has no {} elements",
+                self.signature,
+                std::any::type_name::<T>()
+            )));
+        }
+        Ok(std::ptr::slice_from_raw_parts_mut(span.ptr.cast(), span.len / size_of::<T>()))
+    }
+
+    /// The input, as its own element type or as `u8`.
+    ///
+    /// # Errors
+    /// If the input is on a device or has another type.
+    pub fn input<T: Pod>(&self) -> Result<&[T]> {
+        // SAFETY: the span is lent to this call, and `output` cannot be borrowed meanwhile.
+        self.on_host(self.input).map(|data| unsafe { &*data })
+    }
+
+    /// The output, as its own element type or as `u8`.
+    ///
+    /// # Errors
+    /// If the output is on a device or has another type.
+    pub fn output<T: Pod>(&mut self) -> Result<&mut [T]> {
+        // SAFETY: the span is lent to this call for writing, and `self` is borrowed exclusively.
+        self.on_host(self.output).map(|data| unsafe { &mut *data })
+    }
+}
+
+impl std::fmt::Debug for Call<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}", self.signature)
+    }
+}

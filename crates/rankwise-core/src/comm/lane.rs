@@ -1,0 +1,215 @@
+//! The order of one rank's calls, across all its communicators and threads.
+//!
+//! Every call takes a ticket when it is made, and tickets are served one at a time. A blocking call runs
+//! on its caller's thread. A non-blocking one is a job: on a backend that blocks, it is run by a thread
+//! that waits for it or else by the lane's worker; on one that does not, by whoever wakes it.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::Error;
+use crate::wait::{BoxFuture, block_on};
+
+/// A non-blocking call. It never panics.
+pub(super) type Job = BoxFuture<'static, ()>;
+
+/// How long the worker stays without work.
+const WORKER_IDLE: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+struct State {
+    issued: u64,
+    serving: u64,
+    jobs: VecDeque<(u64, Job)>,
+    /// The job that is being served on a backend that does not block, between polls.
+    parked: Option<Job>,
+    /// Whether that job was woken while it was being polled.
+    woken: bool,
+    has_worker: bool,
+}
+
+impl State {
+    fn take_due(&mut self) -> Option<Job> {
+        let serving = self.serving;
+        self.jobs.pop_front_if(|(ticket, _)| *ticket == serving).map(|(_, job)| job)
+    }
+}
+
+pub(super) struct Lane {
+    state: Mutex<State>,
+    served: Condvar,
+    work: Condvar,
+    blocks: bool,
+    /// The first error of a non-blocking call that nobody waited for.
+    pub(super) unclaimed: Mutex<Option<Error>>,
+}
+
+/// A blocking call's turn. Dropping it serves the next ticket.
+pub(super) struct Turn<'a>(&'a Arc<Lane>);
+
+impl Drop for Turn<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.advance(true);
+    }
+}
+
+thread_local! {
+    /// Lanes that this thread has yet to poll. One completion can start a chain through all ranks, which
+    /// must not nest on the stack.
+    static TO_POLL: RefCell<Option<VecDeque<Arc<Lane>>>> = const { RefCell::new(None) };
+}
+
+impl Lane {
+    pub(super) fn new(blocks: bool) -> Arc<Lane> {
+        let (served, work) = (Condvar::new(), Condvar::new());
+        Arc::new(Lane { state: Mutex::default(), served, work, blocks, unclaimed: Mutex::new(None) })
+    }
+
+    pub(super) fn blocks(&self) -> bool {
+        self.blocks
+    }
+
+    /// Takes a ticket and waits for it.
+    #[inline]
+    pub(super) fn turn(self: &Arc<Self>) -> Turn<'_> {
+        let mut state = self.state.lock();
+        let ticket = state.issued;
+        state.issued += 1;
+        if state.serving != ticket {
+            self.wait_locked(state, ticket);
+        }
+        Turn(self)
+    }
+
+    /// The ticket that the next call will get.
+    pub(super) fn issued(&self) -> u64 {
+        self.state.lock().issued
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        let state = self.state.lock();
+        state.serving == state.issued
+    }
+
+    /// Waits until all tickets before `ticket` are served.
+    pub(super) fn wait_for(self: &Arc<Self>, ticket: u64) {
+        self.wait_locked(self.state.lock(), ticket);
+    }
+
+    fn wait_locked(self: &Arc<Self>, mut state: MutexGuard<'_, State>, ticket: u64) {
+        while state.serving < ticket {
+            // Running the job here saves two switches between threads.
+            match self.blocks.then(|| state.take_due()).flatten() {
+                Some(job) => {
+                    let last = state.serving + 1 == ticket;
+                    MutexGuard::unlocked(&mut state, || {
+                        block_on(job);
+                        self.advance(last);
+                    });
+                }
+                None => self.served.wait(&mut state),
+            }
+        }
+    }
+
+    /// Gives `job` the next ticket, and returns it. A `quick` job runs here if nothing is before it.
+    pub(super) fn submit(self: &Arc<Self>, job: Job, quick: bool) -> u64 {
+        let mut state = self.state.lock();
+        let ticket = state.issued;
+        state.issued += 1;
+        if quick && self.blocks && state.serving == ticket {
+            drop(state);
+            block_on(job);
+            self.advance(true);
+            return ticket;
+        }
+        state.jobs.push_back((ticket, job));
+        if state.serving == ticket {
+            self.dispatch(state);
+        }
+        ticket
+    }
+
+    /// Ends the ticket being served. Without `dispatch`, the caller goes on to the next job itself.
+    #[inline]
+    fn advance(self: &Arc<Self>, dispatch: bool) {
+        let mut state = self.state.lock();
+        state.serving += 1;
+        self.served.notify_all();
+        if dispatch && !state.jobs.is_empty() {
+            self.dispatch(state);
+        }
+    }
+
+    fn dispatch(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        if !self.blocks {
+            if let Some(job) = state.take_due() {
+                state.parked = Some(job);
+                drop(state);
+                self.wake_by_ref();
+            }
+        } else if std::mem::replace(&mut state.has_worker, true) {
+            self.work.notify_one();
+        } else {
+            let lane = self.clone();
+            let worker =
+                std::thread::Builder::new().name("rankwise-calls".into()).spawn(move || lane.serve());
+            // Without a worker the job still runs when somebody waits for it.
+            state.has_worker = worker.is_ok();
+        }
+    }
+
+    fn serve(self: Arc<Self>) {
+        let mut state = self.state.lock();
+        loop {
+            if let Some(job) = state.take_due() {
+                MutexGuard::unlocked(&mut state, || {
+                    block_on(job);
+                    self.advance(false);
+                });
+            } else if self.work.wait_for(&mut state, WORKER_IDLE).timed_out() && state.jobs.is_empty() {
+                state.has_worker = false;
+                return;
+            }
+        }
+    }
+
+    fn poll_parked(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        state.woken = true;
+        let Some(mut job) = state.parked.take() else { return };
+        let waker = Waker::from(self.clone());
+        while std::mem::take(&mut state.woken) {
+            if MutexGuard::unlocked(&mut state, || job.as_mut().poll(&mut Context::from_waker(&waker)))
+                .is_ready()
+            {
+                drop(state);
+                drop(job);
+                return self.advance(true);
+            }
+        }
+        state.parked = Some(job);
+    }
+}
+
+impl Wake for Lane {
+    fn wake(self: Arc<Self>) {
+        let nested = TO_POLL.with_borrow_mut(|queue| {
+            let nested = queue.is_some();
+            queue.get_or_insert_default().push_back(self);
+            nested
+        });
+        if !nested {
+            while let Some(lane) = TO_POLL.with_borrow_mut(|queue| queue.as_mut()?.pop_front()) {
+                lane.poll_parked();
+            }
+            TO_POLL.set(None);
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! The way of a call from its arguments to the backend.
+
+use std::panic::Location;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Comm;
+use crate::call::Buffers;
+use crate::wait::{block_on, may_block};
+use crate::{Call, Error, Event, Fault, Memory, Refusal, Result, Signature, Site};
+
+/// Fails the communicator if a call unwinds, since the other ranks may be in it.
+struct Unwinding<'a>(&'a Comm);
+
+impl Drop for Unwinding<'_> {
+    fn drop(&mut self) {
+        self.0.fail(Error::failed(self.0.world_rank(), "panicked inside a call"));
+    }
+}
+
+impl Comm {
+    #[inline(always)]
+    pub(super) fn draft<'a>(&self, mut signature: Signature, site: &'static Location<'static>) -> Call<'a> {
+        signature.site = Site::Code(site);
+        signature.label.clone_from(&self.label);
+        if !signature.op.is_transfer() {
+            signature.refused = self.shared.refused.load(Relaxed);
+        }
+        let mut call = Call::draft(signature, &self.shared.identity);
+        call.timeout = Some(self.shared.timeout.load(Relaxed))
+            .filter(|&nanos| nanos != u64::MAX)
+            .map(Duration::from_nanos);
+        call
+    }
+
+    /// Checks the arguments of a drafted call.
+    #[inline(always)]
+    pub(super) fn admit<'a>(&self, call: &mut Call<'a>, buffers: Buffers<'a>) -> Result<()> {
+        if let Err(fault) = call.fit(buffers, self.shared.identity.members()) {
+            return Err(self.refuse(call.signature(), fault, Error::Invalid));
+        }
+        let (input, output) = call.spans();
+        if input.memory == Memory::Host && output.memory == Memory::Host {
+            return Ok(());
+        }
+        self.check_memory(call).map_err(|fault| self.refuse(call.signature(), fault, Error::Unsupported))
+    }
+
+    fn check_memory(&self, call: &Call<'_>) -> Result<(), Fault> {
+        let (input, output) = call.spans();
+        if input.len > 0 && output.len > 0 && input.memory != output.memory {
+            let cause = "the input and the output are in different memories";
+            return Err(Fault::new(cause, "put both on the host, or both on the communicator's device"));
+        }
+        match (call.memory(), self.device().map(|device| device.id())) {
+            (Memory::Device(given), Some(ours)) if given != ours => Err(Fault::new(
+                format!("a buffer is on {given}, but the communicator is on {ours}"),
+                "allocate on the communicator's device",
+            )),
+            (Memory::Device(given), None) => Err(Fault::new(
+                format!("a buffer is on {given}, but this backend takes host memory only"),
+                "copy it to the host, or choose a GPU backend with RANKWISE_BACKEND",
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    #[cold]
+    pub(super) fn refuse(&self, call: &Signature, fault: Fault, kind: fn(String) -> Error) -> Error {
+        if !call.op.is_transfer() {
+            self.shared.refused.fetch_add(1, Relaxed);
+        }
+        let refusal = Refusal { call: call.clone(), fault };
+        self.backend.observe(Event::Refused(&refusal));
+        kind(refusal.message(&self.shared.identity))
+    }
+
+    /// Ends the communicator, and gives the error that ended it.
+    #[cold]
+    pub(super) fn fail(&self, error: Error) -> Error {
+        if self.shared.ended.set(error.clone()).is_ok() {
+            self.backend.abort(&error);
+        }
+        error
+    }
+
+    #[inline]
+    pub(super) fn usable(&self) -> Result<()> {
+        self.shared.ended.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    #[inline(always)]
+    pub(super) fn run_one(
+        &self,
+        signature: Signature,
+        buffers: Buffers<'_>,
+        site: &'static Location<'static>,
+    ) -> Result<()> {
+        let mut call = self.draft(signature, site);
+        self.admit(&mut call, buffers)?;
+        self.run_blocking(std::slice::from_mut(&mut call))
+    }
+
+    pub(super) fn run_blocking(&self, calls: &mut [Call<'_>]) -> Result<()> {
+        calls.iter_mut().for_each(|call| call.may_block = true);
+        self.backend.observe(Event::Issuing(calls));
+        self.in_turn(self.run(calls))
+    }
+
+    /// Runs `work` on this thread, after the rank's earlier calls.
+    #[inline]
+    pub(super) fn in_turn<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        may_block()?;
+        let _turn = self.lane.turn();
+        let unwinding = Unwinding(self);
+        let result = block_on(work);
+        std::mem::forget(unwinding);
+        result
+    }
+
+    /// Runs a call or a group whose turn it is.
+    #[inline]
+    pub(super) async fn run(&self, calls: &mut [Call<'_>]) -> Result<()> {
+        self.usable()?;
+        let Some(first) = calls.first().map(Call::signature) else { return Ok(()) };
+        let span = tracing::debug_span!("call", op = %first.op, comm = %self.name(), rank = self.rank(), site = %first.site);
+        let is_transfer = first.op.is_transfer();
+        let work = async {
+            if is_transfer {
+                let others = self.serve_own(calls)?;
+                return match others {
+                    0 => Ok(()),
+                    _ => self.backend.transfer(&mut calls[..others]).await.map_err(|error| self.fail(error)),
+                };
+            }
+            self.backend.observe(Event::Starting(calls));
+            for call in calls {
+                self.backend.collective(call).await.map_err(|error| self.fail(error))?;
+            }
+            Ok(())
+        };
+        tracing::Instrument::instrument(work, span).await
+    }
+
+    /// Runs the transfers with oneself, moves the others to the front, and counts those.
+    fn serve_own(&self, calls: &mut [Call<'_>]) -> Result<usize> {
+        let is_own = |call: &Call<'_>| call.signature().peer == self.rank();
+        if !calls.iter().any(is_own) {
+            self.backend.observe(Event::Starting(calls));
+            return Ok(calls.len());
+        }
+        calls.sort_by_key(is_own);
+        let others = calls.partition_point(|call| !is_own(call));
+        let mut own = self.shared.own.lock();
+        if let Some(Refusal { call, fault }) = own.starved(&calls[others..]) {
+            return Err(self.refuse(&call, fault, Error::Invalid));
+        }
+        self.backend.observe(Event::Starting(calls));
+        own.serve(&mut calls[others..], &self.shared.identity, self.backend.device())
+            .map_err(|error| self.fail(error))?;
+        Ok(others)
+    }
+}

@@ -1,0 +1,136 @@
+//! The trait that backends implement.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::{Call, Device, Error, Fault, HostMemory, Identity, Result, Signature, derive, printable};
+
+/// Waits until the device has done the calls that were issued before the fence was made.
+pub type Fence = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// A call that [`Comm`](crate::Comm) did not pass on.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Refusal {
+    /// The call, as far as it could be made out.
+    pub call: Signature,
+    /// Why it was refused.
+    pub fault: Fault,
+}
+
+impl Refusal {
+    /// Whether the call's line in a trace would be invalid too. A trace knows nothing of buffers.
+    pub fn shows_in_a_trace(&self, identity: &Identity) -> bool {
+        self.call.validate(identity.members()).is_err() || self.fault == Fault::nothing_queued()
+    }
+
+    /// The text of the error that the caller gets.
+    pub fn message(&self, identity: &Identity) -> String {
+        let Refusal { call, fault: Fault { cause, hint } } = self;
+        let (name, rank) = (printable(identity.name()), identity.world_rank());
+        format!("{cause}, on \"{name}\"\n  rank {rank}  {call}\nhint: {hint}")
+    }
+}
+
+/// What [`Comm`](crate::Comm) tells a backend beside the calls it has to run.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event<'a, 'b> {
+    /// A thread is about to give a call or a group its place in the rank's order.
+    Issuing(&'a [Call<'b>]),
+    /// It is the turn of a call or a group, as the program made it: with its sends to oneself, and before
+    /// any wrapper has seen it.
+    Starting(&'a [Call<'b>]),
+    /// A non-blocking call or group is done, and is about to show as done.
+    Completing(&'a [Call<'b>]),
+    /// A call was refused.
+    Refused(&'a Refusal),
+    /// The rank left the communicator with a message to itself still queued.
+    Leaked(&'a Error),
+}
+
+/// One rank's end of a communicator, over untyped buffers.
+///
+/// A backend needs [`identity`](Self::identity) and [`transfer`](Self::transfer); the rest is derived.
+/// [`Comm`](crate::Comm) has checked all arguments, serves sends to oneself, and runs one call of a rank
+/// at a time, across all its communicators.
+///
+/// A call's buffers are ordinary borrows. A backend that uses their addresses must be done with host
+/// memory before its future returns from `poll`, since safe code may forget a future.
+#[async_trait]
+pub trait Communicator: Send + Sync + 'static {
+    /// This rank's place.
+    fn identity(&self) -> &Identity;
+
+    /// Runs sends and receives with other ranks, which progress together. Those with one peer keep their
+    /// order.
+    async fn transfer(&self, calls: &mut [Call<'_>]) -> Result<()>;
+
+    /// Runs one collective. By default it is made of transfers, after a check that all members agree.
+    async fn collective(&self, call: &mut Call<'_>) -> Result<()> {
+        derive::collective(self, call).await
+    }
+
+    /// Makes the communicator for this rank's colour. `call` is an all-gather of each member's choice,
+    /// which [`derive::choice`] reads, and `number` counts this communicator's earlier splits. By default
+    /// the child uses this communicator's transfers.
+    async fn split(
+        self: Arc<Self>,
+        call: &mut Call<'_>,
+        number: u64,
+    ) -> Result<Option<Arc<dyn Communicator>>> {
+        derive::split(self, call, number).await
+    }
+
+    /// Makes a communicator of the members that have not failed. Called by all of them.
+    async fn shrink(&self) -> Result<Arc<dyn Communicator>> {
+        Err(Error::Unsupported("this backend cannot shrink a communicator".into()))
+    }
+
+    /// Whether calls on host memory may block the thread that polls them. If so, non-blocking calls run
+    /// on a thread of the rank's own. If not, they are polled by whoever wakes them.
+    fn blocks(&self) -> bool {
+        true
+    }
+
+    /// Zeroed host memory of the kind that this backend moves fastest.
+    fn alloc(&self, bytes: usize) -> Result<HostMemory> {
+        HostMemory::zeroed(bytes)
+    }
+
+    /// The device whose memory this backend takes, with the stream that its calls are ordered on.
+    fn device(&self) -> Option<&Arc<dyn Device>> {
+        None
+    }
+
+    /// A wait for the device work issued so far, if there is any.
+    fn fence(&self) -> Option<Fence> {
+        None
+    }
+
+    /// The error so far, if any, without waiting.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fails the running call and all later ones with `error`, here and on the other members. Called from
+    /// any thread, perhaps more than once; it must not wait for another rank.
+    fn abort(&self, error: &Error) {
+        let _ = error;
+    }
+
+    /// This rank will make no more calls here. Dropping the backend means the same.
+    fn close(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// This rank's recent calls as a trace, if the backend keeps them.
+    fn recent_calls(&self) -> Option<String> {
+        None
+    }
+
+    /// Hears of what the program does, for traces and checks.
+    fn observe(&self, event: Event<'_, '_>) {
+        let _ = event;
+    }
+}

@@ -1,0 +1,40 @@
+//! The contract of rankwise. Programs use it through the `rankwise` crate.
+//!
+//! [`Comm`] is the typed handle that programs call. It checks arguments and puts a rank's calls in one
+//! order, then hands each to a [`Communicator`]: a backend, or a [`Wrapper`] around one.
+
+mod backend;
+mod buffer;
+mod call;
+mod comm;
+mod communicator;
+pub mod derive;
+mod device;
+mod element;
+mod error;
+mod host;
+mod identity;
+pub mod reduce;
+mod settings;
+mod signature;
+mod stamp;
+pub mod wait;
+mod wrapper;
+
+pub use async_trait::async_trait;
+pub use backend::Backend;
+pub use buffer::{Buffer, BufferMut, Loan, LoanMut, Memory, Span};
+pub use bytemuck::Pod;
+pub use call::Call;
+pub use comm::{Comm, Group, Pending, Start};
+pub use communicator::{Communicator, Event, Fence, Refusal};
+pub use device::{Device, DeviceApi, DeviceBuffer, DeviceId, DeviceSlice};
+pub use element::{DType, Element, ReduceOp};
+pub use error::{Error, Failure, Result};
+pub use half::{bf16, f16};
+pub use host::{HostBuffer, HostMemory};
+pub use identity::Identity;
+pub use settings::{default_timeout, seconds_from};
+pub use signature::{Counts, Fault, Op, Signature, Site, printable};
+pub use stamp::Stamp;
+pub use wrapper::Wrapper;
