@@ -1,0 +1,103 @@
+//! Making communicators.
+
+use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use gloo_sys::{Device, Gather, Mesh, SharedPtr};
+use parking_lot::Mutex;
+use rankwise_core::{Error, HostMemory, Result};
+use rankwise_shm::Shm;
+use rankwise_watch::{Connector, Setup, Transport};
+
+use crate::failed;
+use crate::layered::Layered;
+use crate::mesh::Flat;
+
+/// The Gloo backend.
+pub struct Gloo {
+    device: Mutex<Option<SharedPtr<Device>>>,
+    /// Used between the ranks of a host in a job of several, unless `RANKWISE_SHM` is 0.
+    shm: Option<Shm>,
+}
+
+impl Default for Gloo {
+    fn default() -> Gloo {
+        Gloo {
+            device: Mutex::new(None),
+            shm: std::env::var_os("RANKWISE_SHM").is_none_or(|value| value != "0").then(Shm::default),
+        }
+    }
+}
+
+impl Gloo {
+    fn device(&self, setup: &Setup<'_>) -> Result<SharedPtr<Device>> {
+        let mut device = self.device.lock();
+        if let Some(device) = &*device {
+            return Ok(device.clone());
+        }
+        let name = std::env::var("GLOO_SOCKET_IFNAME").unwrap_or_default();
+        // PyTorch takes a list, and uses all of it. One is enough to connect.
+        let (name, address) = (
+            name.split(',').next().unwrap_or_default().trim(),
+            setup.ip().unwrap_or(Ipv4Addr::LOCALHOST.into()),
+        );
+        let opened = gloo_sys::open_device(name, &address.to_string()).map_err(|error| {
+            let which = if name.is_empty() {
+                format!("the address {address}")
+            } else {
+                format!("the interface \"{name}\" (GLOO_SOCKET_IFNAME)")
+            };
+            Error::Setup(format!("Gloo cannot use {which}: {}", error.what()))
+        })?;
+        Ok(device.insert(opened).clone())
+    }
+
+    pub(crate) fn flat(&self, setup: &Setup<'_>) -> Result<Flat> {
+        let identity = setup.identity();
+        let mesh = gloo_sys::new_mesh(&*self.device(setup)?, identity.rank() as i32, identity.size() as i32)
+            .map_err(failed)?;
+        connect(&mesh, setup)?;
+        let flat = Flat::new(mesh, identity.clone())?;
+        // A rank that went on and closed at once would reset connections that are still being accepted.
+        setup.all_gather(Vec::new())?;
+        Ok(flat)
+    }
+}
+
+/// Gloo waits for ever for a peer that has died, so a second thread looks out for that.
+fn connect(mesh: &Mesh, setup: &Setup<'_>) -> Result<()> {
+    let (obstacle, has_gathered) = (&Mutex::new(None), &AtomicBool::new(false));
+    let gather = |own: &[u8]| {
+        let all = setup.all_gather(own.to_vec()).map_err(|error| obstacle.lock().insert(error).to_string());
+        has_gathered.store(true, SeqCst);
+        all
+    };
+    let connected = std::thread::scope(|scope| {
+        let (_connecting, done) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            while done.recv_timeout(Duration::from_millis(50)) == Err(mpsc::RecvTimeoutError::Timeout) {
+                if let (true, Err(error)) = (has_gathered.load(SeqCst), setup.check()) {
+                    obstacle.lock().get_or_insert(error);
+                    mesh.disconnect();
+                }
+            }
+        });
+        mesh.connect(&Gather(&gather))
+    });
+    obstacle.lock().take().map_or(connected.map_err(failed), Err)
+}
+
+impl Connector for Gloo {
+    fn connect(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {
+        match self.shm.as_ref().filter(|_| setup.ip().is_some()) {
+            Some(shm) => Layered::connect(self, shm, setup),
+            None => Ok(Box::new(self.flat(setup)?)),
+        }
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<HostMemory> {
+        self.shm.as_ref().map_or_else(|| HostMemory::zeroed(bytes), |shm| shm.alloc(bytes))
+    }
+}
