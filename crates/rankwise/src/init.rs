@@ -1,0 +1,148 @@
+//! Choosing a backend and joining the job.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankwise_core::{Backend, Comm, Error, Result, default_timeout};
+use rankwise_rendezvous::{Place, Store};
+
+/// Joins the job that a launcher has started this process in, and gives the communicator of all its ranks.
+/// Without a launcher the process is rank 0 of 1.
+///
+/// The backend is `RANKWISE_BACKEND` if that is set. Otherwise it is a GPU backend if one is compiled in, or
+/// else `shm` on one host and `gloo` across hosts. A GPU build never falls back to CPUs unasked.
+///
+/// # Errors
+/// If a launcher's variable is malformed, if the backend cannot be used, if ranks are missing after
+/// `RANKWISE_TIMEOUT` seconds, or if they disagree on the job.
+pub fn init() -> Result<Comm> {
+    Init::new().start()
+}
+
+/// [`init`] with settings, which take the place of the environment's.
+#[derive(Clone, Default)]
+#[must_use = "nothing happens until `start`"]
+pub struct Init {
+    backend: Option<Backend>,
+    timeout: Option<Duration>,
+    store: Option<(usize, usize, Arc<dyn Store>)>,
+}
+
+impl Init {
+    /// No settings.
+    pub fn new() -> Init {
+        Init::default()
+    }
+
+    /// Chooses the backend.
+    pub fn backend(self, backend: Backend) -> Init {
+        Init { backend: Some(backend), ..self }
+    }
+
+    /// Sets how long the start, and then each call, may wait.
+    pub fn timeout(self, timeout: Duration) -> Init {
+        Init { timeout: Some(timeout.min(Duration::from_secs(365 * 86_400))), ..self }
+    }
+
+    /// Makes this rank `rank` of `size`, which find each other through `store` and need no launcher. They
+    /// may be threads of one process.
+    pub fn store(self, rank: usize, size: usize, store: Arc<dyn Store>) -> Init {
+        Init { store: Some((rank, size, store)), ..self }
+    }
+
+    /// Joins the job, as [`init`] does.
+    pub fn start(self) -> Result<Comm> {
+        let place = self
+            .store
+            .clone()
+            .map_or_else(Place::detect, |(rank, size, store)| Place::with_store(rank, size, store))?;
+        let timeout = self.timeout.map_or_else(default_timeout, Ok)?;
+        let backend = self.backend.map_or_else(chosen_backend, |backend| Ok(Some(backend)))?;
+        self.join(&place, backend, timeout)
+    }
+}
+
+/// Says what `backend` would use on this host, such as its library and devices. It starts no job.
+///
+/// # Errors
+/// With the reason, if the backend cannot be used.
+pub fn probe(backend: Backend) -> Result<String> {
+    match backend {
+        Backend::Shm if cfg!(target_os = "linux") => Ok("for the ranks of one host".into()),
+        Backend::Gloo if cfg!(feature = "gloo") => Ok("over TCP".into()),
+        _ => Err(not_built(backend)),
+    }
+}
+
+pub(crate) fn chosen_backend() -> Result<Option<Backend>> {
+    std::env::var_os("RANKWISE_BACKEND")
+        .filter(|name| !name.is_empty())
+        .map(|name| name.to_string_lossy().parse())
+        .transpose()
+}
+
+#[cfg(target_os = "linux")]
+impl Init {
+    fn join(&self, place: &Place, backend: Option<Backend>, timeout: Duration) -> Result<Comm> {
+        let backend = backend.or_else(gpu_backend);
+        let name = backend.map_or("the default".into(), |backend| backend.to_string());
+        // Ranks must also agree on whether Gloo has shared memory beside it.
+        let name = std::env::var("RANKWISE_SHM")
+            .map_or(name.clone(), |value| format!("{name} with RANKWISE_SHM={value}"));
+        let roster = rankwise_rendezvous::meet(place, &name, timeout)?;
+        let spans_hosts = roster.hosts.iter().any(|&host| host != 0);
+        let connector =
+            self.connector(backend.unwrap_or(if spans_hosts { Backend::Gloo } else { Backend::Shm }));
+        rankwise_watch::start(roster, connector, timeout)
+    }
+
+    fn connector(&self, backend: Backend) -> Result<Box<dyn rankwise_watch::Connector>> {
+        match backend {
+            Backend::Shm => Ok(Box::new(rankwise_shm::Shm::default())),
+            #[cfg(feature = "gloo")]
+            Backend::Gloo => Ok(Box::new(rankwise_gloo::Gloo::default())),
+            _ => Err(not_built(backend)),
+        }
+    }
+}
+
+fn not_built(backend: Backend) -> Error {
+    let why = if backend == Backend::Gloo { ", which jobs on several hosts need," } else { "" };
+    Error::Setup(format!(
+        "the backend {backend}{why} is not in this build: add feature \"{backend}\" to rankwise, or choose another with RANKWISE_BACKEND"
+    ))
+}
+
+#[cfg(target_os = "linux")]
+fn gpu_backend() -> Option<Backend> {
+    None
+}
+
+/// Elsewhere there are no real backends, but a job of one rank needs none.
+#[cfg(not(target_os = "linux"))]
+impl Init {
+    fn join(&self, place: &Place, backend: Option<Backend>, _: Duration) -> Result<Comm> {
+        use rankwise_core::{Call, Communicator, Identity, async_trait};
+
+        struct Alone(Identity);
+
+        #[async_trait]
+        impl Communicator for Alone {
+            fn identity(&self) -> &Identity {
+                &self.0
+            }
+
+            async fn transfer(&self, calls: &mut [Call<'_>]) -> Result<()> {
+                calls.iter().try_for_each(|call| call.is_transfer_of(&self.0))
+            }
+        }
+
+        match backend.filter(|&backend| backend != Backend::Shm) {
+            Some(backend) => Err(not_built(backend)),
+            None if place.size == 1 => Ok(Comm::new(Alone(Identity::world(0, 1)))),
+            None => Err(Error::Setup(
+                "jobs of several processes need Linux; the simulator runs everywhere".into(),
+            )),
+        }
+    }
+}
