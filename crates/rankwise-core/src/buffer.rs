@@ -93,6 +93,40 @@ impl<'a, T: Pod> Loan<'a, T> {
     pub unsafe fn from_raw(span: Span, guard: impl Send + Sync + 'a) -> Self {
         Loan { span, hold: Some(Box::new(guard)), elements: PhantomData }
     }
+
+    /// Where the elements are.
+    pub fn span(&self) -> Span {
+        self.span
+    }
+
+    /// The loan of the bytes `range` alone.
+    ///
+    /// # Panics
+    /// If `range` is out of bounds.
+    pub fn bytes(self, range: Range<usize>) -> Loan<'a, u8> {
+        Loan { span: self.span.slice(range), hold: self.hold, elements: PhantomData }
+    }
+
+    /// The bytes, if they are in host memory.
+    pub fn on_host(&self) -> Option<&'a [u8]> {
+        // SAFETY: the span is readable, and is not written, for `'a`.
+        (self.span.memory == Memory::Host)
+            .then(|| unsafe { std::slice::from_raw_parts(self.span.ptr, self.span.len) })
+    }
+
+    /// A copy of the elements, which are on the host or on `device`.
+    pub(crate) fn to_vec(&self, device: Option<&dyn Device>) -> crate::Result<Vec<T>> {
+        if let Memory::Device(given) = self.span.memory
+            && device.is_none_or(|device| device.id() != given)
+        {
+            return Err(crate::Error::Unsupported(format!(
+                "a buffer is on {given}, which is not the communicator's"
+            )));
+        }
+        let mut data = bytemuck::zeroed_vec(self.span.len / size_of::<T>().max(1));
+        // SAFETY: the span is lent, and the target is new.
+        unsafe { crate::device::copy(device, self.span, Span::of_mut(&mut data)) }.map(|()| data)
+    }
 }
 
 impl<'a, T: Pod> LoanMut<'a, T> {

@@ -69,6 +69,31 @@ pub unsafe trait Device: Any + Send + Sync {
 
     /// Orders this stream's later work after the work that is on `other`'s stream now.
     fn follow(&self, other: &dyn Device) -> Result<()>;
+
+    /// The stream as its runtime's C API knows it, for your own kernels; null if there is none.
+    fn raw_stream(&self) -> *mut std::ffi::c_void {
+        std::ptr::null_mut()
+    }
+
+    /// The stream as a Rust library knows it: an `Arc<CudaStream>` on CUDA.
+    fn native_stream(&self) -> Option<&dyn Any> {
+        None
+    }
+
+    /// Records what `work` puts on the stream instead of running it, if the device can.
+    fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Option<Box<dyn Graph>>> {
+        let _ = work;
+        Ok(None)
+    }
+}
+
+/// Work that [`Device::capture`] has recorded.
+pub trait Graph: Send + Sync {
+    /// Puts the work on the stream.
+    ///
+    /// # Safety
+    /// The memory that it uses is valid until it is complete.
+    unsafe fn launch(&self) -> Result<()>;
 }
 
 /// Device memory from [`Comm::alloc_device`](crate::Comm::alloc_device): CUDA's, HIP's or the

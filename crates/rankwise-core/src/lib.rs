@@ -8,6 +8,8 @@ mod buffer;
 mod call;
 mod comm;
 mod communicator;
+#[cfg(feature = "cuda")]
+mod cuda;
 pub mod derive;
 mod device;
 mod element;
@@ -28,7 +30,7 @@ pub use bytemuck::Pod;
 pub use call::Call;
 pub use comm::{Comm, Group, Pending, Start};
 pub use communicator::{Communicator, Event, Fence, Refusal};
-pub use device::{Device, DeviceApi, DeviceBuffer, DeviceId, DeviceSlice};
+pub use device::{Device, DeviceApi, DeviceBuffer, DeviceId, DeviceSlice, Graph};
 pub use element::{DType, Element, ReduceOp};
 pub use error::{Error, Failure, Result};
 pub use half::{bf16, f16};

@@ -252,7 +252,8 @@ impl Signature {
                 format!("a {role} is a rank of this communicator, from 0 to {}", members.len().max(1) - 1)
             }
         };
-        Fault::new(format!("{role} {rank} is out of range for {} members", members.len()), hint)
+        // `0 - 1` reads better as -1.
+        Fault::new(format!("{role} {} is out of range for {} members", rank as isize, members.len()), hint)
     }
 
     /// Marks the transfers of one group that go both ways, and gives collectives their group's length.
@@ -289,9 +290,9 @@ impl Signature {
         };
         let details = [
             self.op.reduces().then(|| self.reduce.to_string()),
-            self.op.has_root().then(|| format!("root {}", self.root)),
-            (self.op == Op::Send).then(|| format!("to {}", self.peer)),
-            (self.op == Op::Recv).then(|| format!("from {}", self.peer)),
+            self.op.has_root().then(|| format!("root {}", self.root as isize)),
+            (self.op == Op::Send).then(|| format!("to {}", self.peer as isize)),
+            (self.op == Op::Recv).then(|| format!("from {}", self.peer as isize)),
             self.label.as_ref().map(|label| format!("\"{}\"", printable(label))),
             (self.group > 1).then(|| format!("(group of {})", self.group)),
             self.two_way.then(|| "(grouped)".to_string()),

@@ -52,10 +52,10 @@ macro_rules! calls {
 
 macro_rules! lend {
     ($buf:ident, $comm:ident $(.$field:ident)?) => {
-        Buffer::lend(&*$buf, $comm$(.$field)?.device())
+        Buffer::lend(&*$buf, $comm$(.$field)?.lender())
     };
     ($buf:ident, $comm:ident $(.$field:ident)? mut) => {
-        BufferMut::lend_mut($buf, $comm$(.$field)?.device())
+        BufferMut::lend_mut($buf, $comm$(.$field)?.lender())
     };
 }
 

@@ -45,6 +45,8 @@ pub(super) struct Lane {
     served: Condvar,
     work: Condvar,
     blocks: bool,
+    /// Whether jobs run as soon as they are submitted, on that thread.
+    pub(super) eager: bool,
     /// The first error of a non-blocking call that nobody waited for.
     pub(super) unclaimed: Mutex<Option<Error>>,
 }
@@ -67,8 +69,17 @@ thread_local! {
 
 impl Lane {
     pub(super) fn new(blocks: bool) -> Arc<Lane> {
+        Lane::with(blocks, false)
+    }
+
+    /// The lane of calls that are parts of a blocking one.
+    pub(super) fn eager() -> Arc<Lane> {
+        Lane::with(true, true)
+    }
+
+    fn with(blocks: bool, eager: bool) -> Arc<Lane> {
         let (served, work) = (Condvar::new(), Condvar::new());
-        Arc::new(Lane { state: Mutex::default(), served, work, blocks, unclaimed: Mutex::new(None) })
+        Arc::new(Lane { state: Mutex::default(), served, work, blocks, eager, unclaimed: Mutex::new(None) })
     }
 
     pub(super) fn blocks(&self) -> bool {
@@ -123,7 +134,7 @@ impl Lane {
         let mut state = self.state.lock();
         let ticket = state.issued;
         state.issued += 1;
-        if quick && self.blocks && state.serving == ticket {
+        if (quick || self.eager) && self.blocks && state.serving == ticket {
             drop(state);
             block_on(job);
             self.advance(true);

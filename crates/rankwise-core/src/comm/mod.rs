@@ -6,6 +6,7 @@ mod lane;
 mod own;
 mod pending;
 mod run;
+mod sequence;
 mod start;
 
 use std::fmt;
@@ -44,6 +45,8 @@ struct Shared {
     timeout: AtomicU64,
     refused: AtomicU32,
     splits: AtomicU64,
+    /// Whether calls are only checked and shown to the backend.
+    rehearses: AtomicBool,
 }
 
 impl Drop for Shared {
@@ -70,6 +73,8 @@ pub struct Comm {
     backend: Arc<dyn Communicator>,
     lane: Arc<Lane>,
     label: Option<Arc<str>>,
+    /// The line that stands for all calls of a sequence.
+    site: Option<&'static Location<'static>>,
 }
 
 impl Comm {
@@ -77,6 +82,13 @@ impl Comm {
     pub fn new(backend: impl Communicator) -> Comm {
         let lane = Lane::new(backend.blocks());
         Comm::on_lane(Arc::new(backend), lane, DEFAULT_TIMEOUT.as_nanos() as u64)
+    }
+
+    /// A handle whose calls are checked and shown to [`Communicator::observe`], and move nothing.
+    pub fn rehearsal(backend: impl Communicator) -> Comm {
+        let comm = Comm::on_lane(Arc::new(backend), Lane::eager(), u64::MAX);
+        comm.shared.rehearses.store(true, Relaxed);
+        comm
     }
 
     fn on_lane(backend: Arc<dyn Communicator>, lane: Arc<Lane>, timeout: u64) -> Comm {
@@ -90,8 +102,14 @@ impl Comm {
             timeout: timeout.into(),
             refused: 0.into(),
             splits: 0.into(),
+            rehearses: false.into(),
         });
-        Comm { shared, backend, lane, label: None }
+        Comm { shared, backend, lane, label: None, site: None }
+    }
+
+    /// This rank's place, as backends see it.
+    pub fn identity(&self) -> &Identity {
+        &self.shared.identity
     }
 
     /// This rank's number among the members, from 0.
@@ -151,7 +169,12 @@ impl Comm {
 
     /// The device whose memory this communicator takes, if it has one.
     #[inline]
-    pub fn device(&self) -> Option<&dyn Device> {
+    pub fn device(&self) -> Option<&Arc<dyn Device>> {
+        self.shared.device.as_ref()
+    }
+
+    #[inline]
+    fn lender(&self) -> Option<&dyn Device> {
         self.shared.device.as_deref()
     }
 
@@ -170,6 +193,13 @@ impl Comm {
         let mut buffer = self.alloc_device(data.len())?;
         buffer.copy_from(data)?;
         Ok(buffer)
+    }
+
+    /// A copy on the host of `buffer`, which is on the host or on this communicator's device. It waits for
+    /// this rank's calls first, so it never gives the result of one that has failed.
+    pub fn to_host<T: Pod>(&self, buffer: &(impl crate::Buffer<Elem = T> + ?Sized)) -> Result<Vec<T>> {
+        self.synchronize()?;
+        buffer.lend(self.lender()).to_vec(self.lender())
     }
 
     /// Makes a communicator of the members that give the same `color`, ranked by `key` and then by their

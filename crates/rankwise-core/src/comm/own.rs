@@ -15,13 +15,16 @@ enum Payload {
 }
 
 #[derive(Default)]
-pub(super) struct OwnQueue(VecDeque<(Signature, Payload)>);
+pub(super) struct OwnQueue {
+    copies: VecDeque<(Signature, Payload)>,
+    pub(super) owned: VecDeque<(Signature, Box<dyn std::any::Any + Send>)>,
+}
 
 impl OwnQueue {
     /// The receive among `calls`, all with oneself, that will find nothing.
     pub(super) fn starved(&self, calls: &[Call<'_>]) -> Option<Refusal> {
         let of = |op| calls.iter().map(Call::signature).filter(move |call| call.op == op);
-        let call = of(Op::Recv).nth(self.0.len() + of(Op::Send).count())?.clone();
+        let call = of(Op::Recv).nth(self.copies.len() + of(Op::Send).count())?.clone();
         Some(Refusal { call, fault: Fault::nothing_queued() })
     }
 
@@ -35,7 +38,7 @@ impl OwnQueue {
         let of = |op| calls.iter().filter(move |call| call.signature().op == op);
         let mut sends = of(Op::Send);
         for receive in of(Op::Recv) {
-            let queued = self.0.pop_front();
+            let queued = self.copies.pop_front();
             let (sent, from) = match &queued {
                 Some((sent, Payload::Host(data))) => (sent, Span::of(data)),
                 Some((sent, Payload::Device(data))) => (sent, data.span()),
@@ -69,14 +72,17 @@ impl OwnQueue {
                 }
                 _ => Payload::Host(send.input::<u8>()?.to_vec()),
             };
-            self.0.push_back((send.signature().clone(), payload));
+            self.copies.push_back((send.signature().clone(), payload));
         }
         Ok(())
     }
 
     /// Empties the queue, and fails if there was anything in it.
     pub(super) fn drain(&mut self, identity: &Identity) -> Result<()> {
-        let Some((sent, _)) = std::mem::take(&mut self.0).pop_front() else { return Ok(()) };
+        let OwnQueue { copies, owned } = std::mem::take(self);
+        let Some(sent) = copies.front().map(|copy| &copy.0).or(owned.front().map(|value| &value.0)) else {
+            return Ok(());
+        };
         let (rank, name, Fault { cause, hint }) = (identity.world_rank(), identity.name(), Fault::leak());
         Err(Error::Leak(format!("rank {rank} {cause} on \"{name}\"\n  rank {rank}  {sent}\nhint: {hint}")))
     }

@@ -45,7 +45,8 @@ impl<T> Slot<T> {
         let mut contents = self.contents.lock();
         if let Some(fence) = contents.fence.take() {
             let fenced = contents.fenced.insert(Slot::new(&self.lane)).clone();
-            std::thread::spawn(move || fenced.fill(fence(), None));
+            let wait = move || fenced.fill(fence(), None);
+            if self.lane.eager { wait() } else { drop(std::thread::spawn(wait)) }
         }
         if let Some(fenced) = &contents.fenced {
             return fenced.is_done(waker);

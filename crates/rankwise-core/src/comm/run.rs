@@ -21,7 +21,7 @@ impl Drop for Unwinding<'_> {
 impl Comm {
     #[inline(always)]
     pub(super) fn draft<'a>(&self, mut signature: Signature, site: &'static Location<'static>) -> Call<'a> {
-        signature.site = Site::Code(site);
+        signature.site = Site::Code(self.site.unwrap_or(site));
         signature.label.clone_from(&self.label);
         if !signature.op.is_transfer() {
             signature.refused = self.shared.refused.load(Relaxed);
@@ -123,6 +123,10 @@ impl Comm {
     pub(super) async fn run(&self, calls: &mut [Call<'_>]) -> Result<()> {
         self.usable()?;
         let Some(first) = calls.first().map(Call::signature) else { return Ok(()) };
+        if self.shared.rehearses.load(Relaxed) {
+            self.backend.observe(Event::Starting(calls));
+            return Ok(());
+        }
         let span = tracing::debug_span!("call", op = %first.op, comm = %self.name(), rank = self.rank(), site = %first.site);
         let is_transfer = first.op.is_transfer();
         let work = async {

@@ -20,7 +20,7 @@ use crate::{Error, Event, Memory, Result};
 /// Each method takes its buffers, and the [`Pending`] gives them back. The call has its place in the
 /// rank's order when the method returns, and runs whether or not anybody waits for it.
 pub struct Start<'c, 'env> {
-    comm: &'c Comm,
+    pub(super) comm: &'c Comm,
     /// Invariant, so that no shorter borrow passes for one of `'env`.
     buffers: PhantomData<fn(&'env ()) -> &'env ()>,
 }
@@ -73,6 +73,11 @@ async fn guarded<T>(comm: &Comm, work: impl Future<Output = Result<T>>) -> Resul
 }
 
 impl<'env> Start<'_, 'env> {
+    /// The communicator that the calls are made on.
+    pub fn comm(&self) -> &Comm {
+        self.comm
+    }
+
     /// Starts a group, as [`Comm::group`] runs one. `calls` borrows its buffers from `buffers`.
     pub fn group<B: Send + 'env>(
         &self,
@@ -110,7 +115,10 @@ impl<'env> Start<'_, 'env> {
     }
 
     /// Starts work that borrows nothing.
-    fn spawn<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Pending<T> {
+    pub(super) fn spawn<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Pending<T> {
         let (comm, slot) = (self.comm.clone(), Slot::new(&self.comm.lane));
         let filled = slot.clone();
         let job = Box::pin(async move { filled.fill(guarded(&comm, work).await, comm.backend.fence()) });

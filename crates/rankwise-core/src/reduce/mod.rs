@@ -75,9 +75,8 @@ impl Reduction {
                 let step = (TASK_BYTES / inputs.len()).next_multiple_of(4096).max(4096);
                 let parts = (0..bytes.div_ceil(step)).into_par_iter();
                 // SAFETY: by the caller's promise, and the parts are apart.
-                pool.install(|| {
-                    parts.for_each(|part| unsafe { task.run(part * step..bytes.min((part + 1) * step)) })
-                });
+                let run = |part: usize| unsafe { task.run(part * step..bytes.min((part + 1) * step)) };
+                pool.install(|| parts.for_each(run));
             }
         }
     }
