@@ -6,6 +6,8 @@ mod conform;
 mod doctor;
 #[cfg(target_os = "linux")]
 mod run;
+#[cfg(target_os = "linux")]
+mod soak;
 
 use std::process::ExitCode;
 
@@ -25,6 +27,10 @@ enum Command {
     Bench(bench::Args),
     /// Run the conformance suite on a backend, alone or under any launcher
     Conform(conform::Args),
+    /// Show that a backend fails in words: under killed and frozen ranks, faulty programs and long runs
+    #[cfg(target_os = "linux")]
+    #[command(subcommand)]
+    Soak(soak::Command),
     /// Show which backends, libraries, devices and launcher there are
     Doctor,
 }
@@ -58,6 +64,8 @@ fn main() -> ExitCode {
         Command::Check(args) => check::main(&args),
         Command::Bench(args) => args.ranks.run(|comm| bench::main(&args, &comm)),
         Command::Conform(args) => conform::main(&args),
+        #[cfg(target_os = "linux")]
+        Command::Soak(command) => soak::main(&command),
         Command::Doctor => doctor::main(),
     };
     outcome.unwrap_or_else(|failure| {

@@ -63,7 +63,14 @@ macro_rules! list {
                 a_label_agrees_with_no_label,
                 wrong_arguments_are_refused_before_anything_moves,
                 device_memory_works_or_is_refused,
-                an_unreceived_send_to_oneself_is_a_leak;
+                an_unreceived_send_to_oneself_is_a_leak,
+                messages_arrive_whole_and_in_their_memory,
+                a_message_to_oneself_keeps_its_addresses,
+                serde_values_reach_every_rank,
+                a_sparse_exchange_keeps_each_sources_order,
+                a_streamed_exchange_keeps_its_budget,
+                misuse_of_an_exchange_is_refused,
+                a_plan_replays_its_step;
             (2, 3, 4, 7, 8):
                 a_barrier_waits_for_the_last_rank,
                 ranks_that_disagree_on_the_operator_fail,
@@ -79,7 +86,11 @@ macro_rules! list {
                 a_cycle_of_sends_fails,
                 a_wait_for_a_rank_that_closed_fails,
                 an_abort_names_its_rank,
-                a_time_out_names_the_late_rank;
+                a_time_out_names_the_late_rank,
+                survivors_of_an_abort_can_shrink,
+                neighbours_that_disagree_are_named,
+                dropping_an_exchange_fails_its_neighbours,
+                a_faulty_plan_is_refused_on_every_rank;
         }
     };
 }

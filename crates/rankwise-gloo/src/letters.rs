@@ -29,11 +29,8 @@ impl Tray {
         let mut memory = vec![0; bytes / 8];
         let span = Span::of_mut(&mut memory);
         // SAFETY: the tray drops the buffer before the memory.
-        Ok(Tray {
-            buffer: unsafe { mesh.buffer(span.ptr, span.len) }.map_err(failed)?,
-            span,
-            _memory: memory,
-        })
+        let buffer = unsafe { mesh.buffer(span.ptr, span.len) }.map_err(failed)?;
+        Ok(Tray { buffer, span, _memory: memory })
     }
 }
 
@@ -107,9 +104,8 @@ impl Letters {
         open: impl FnOnce(Vec<*const u8>),
     ) -> Result<Stamp> {
         // SAFETY: by the caller's promise, and each exchange waits for its sends.
-        let write = |to: &[Correspondent], stamp| {
-            to.iter().try_for_each(|to| unsafe { to.write(stamp, payload(to.peer)) })
-        };
+        let write_to = |to: &Correspondent, stamp| unsafe { to.write(stamp, payload(to.peer)) };
+        let write = |all: &[Correspondent], stamp| all.iter().try_for_each(|to| write_to(to, stamp));
         let all = &self.correspondents[..];
         let (parent, children) = all.split_at(self.parents.unwrap_or(0));
         if self.parents.is_none() {

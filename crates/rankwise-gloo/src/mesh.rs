@@ -145,8 +145,8 @@ impl Flat {
         let (Signature { op, dtype, reduce, count, root, .. }, (input, output)) =
             (call.signature().clone(), call.spans());
         let used = |span: Span| if span.len == 0 { std::ptr::null_mut() } else { span.ptr };
-        // SAFETY: the spans are those of the borrowed call, on which all ranks agree.
         let move_blocks = |kind| {
+            // SAFETY: the spans are those of the borrowed call, on which all ranks agree.
             unsafe {
                 self.mesh.move_blocks(kind, used(input), used(output), count * dtype.size(), root as i32)
             }

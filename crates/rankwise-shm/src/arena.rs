@@ -162,12 +162,14 @@ impl Drop for Pages {
     fn drop(&mut self) {
         let (mut offset, mut len) = (self.offset, self.len);
         // The hole gives the memory back, and reads as zeros. Pages that keep their data are not used again.
-        if len == 0 || fallocate(&self.arena.file,
-            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-            offset as u64,
-            len as u64,
-        )
-        .is_err()
+        if len == 0
+            || fallocate(
+                &self.arena.file,
+                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+                offset as u64,
+                len as u64,
+            )
+            .is_err()
         {
             return;
         }

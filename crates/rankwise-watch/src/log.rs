@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rankwise_check::trace::{Position, Writer};
 use rankwise_core::{Call, Error, Identity, Signature};
@@ -19,6 +19,14 @@ pub(crate) struct Channel {
     pub(crate) identity: Identity,
     pub(crate) monitor: Arc<dyn Monitor>,
     pub(crate) failed: OnceLock<Error>,
+    /// When the monitor first gave an error.
+    pub(crate) faulty_since: OnceLock<Instant>,
+}
+
+impl Channel {
+    pub(crate) fn new(identity: Identity, monitor: Arc<dyn Monitor>) -> Arc<Channel> {
+        Arc::new(Channel { identity, monitor, failed: OnceLock::new(), faulty_since: OnceLock::new() })
+    }
 }
 
 pub(crate) struct CommLog {

@@ -27,6 +27,8 @@ pub(crate) enum Departure {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum News {
     Gone(usize, Departure),
+    /// The rank has closed a communicator that has failed, and so will not shrink it.
+    Withdrawn(usize, Arc<str>),
     /// The communicator has failed, after so many of its collectives had completed.
     Broken {
         comm: Arc<str>,

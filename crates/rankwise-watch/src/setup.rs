@@ -179,17 +179,21 @@ pub(crate) fn survivors(
     generation: &mut u64,
 ) -> Result<Identity> {
     let (key, deadline) = (format!("{lineage}#shrink"), Instant::now() + job.timeout);
+    let is_out = |node: &Node, rank: usize| {
+        node.gone.contains_key(&rank) || node.withdrawn.contains(&(rank, parent.name().clone()))
+    };
     loop {
         let mut members = parent.members().to_vec();
         let outcast = job.tell(|node| {
-            members.retain(|rank| !node.gone.contains_key(rank));
+            members.retain(|&rank| !is_out(node, rank));
             node.loss(job.rank).map(|(cause, _)| cause.clone())
         });
         outcast.map_or(Ok(()), Err)?;
         let stop = |node: &Node, missing: &[usize]| match members[0] == job.rank {
             _ if node.loss(job.rank).is_some() => absence(node, job.rank).map(Err),
-            true => missing.iter().all(|rank| node.gone.contains_key(rank)).then_some(Ok(())),
-            false => absence(node, members[0]).map(Err),
+            true => missing.iter().all(|&rank| is_out(node, rank)).then_some(Ok(())),
+            false if node.gone.contains_key(&members[0]) => absence(node, members[0]).map(Err),
+            false => is_out(node, members[0]).then(|| Err(Error::failed(members[0], "has closed"))),
         };
         let parts = match gather(job, &key, &members, generation.to_le_bytes().into(), deadline, stop) {
             Err(error @ Error::Timeout(_)) if Instant::now() >= deadline => return Err(error),

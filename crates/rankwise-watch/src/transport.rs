@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rankwise_core::{Call, Device, HostMemory, Result};
+use rankwise_core::{Call, Device, HostMemory, Memory, Result};
 
 use crate::Setup;
 
@@ -26,6 +26,12 @@ pub trait Transport: Send + 'static {
 
     /// Runs transfers with other ranks, which progress together.
     fn transfer(&mut self, calls: &mut [Call<'_>]) -> Result<Flight>;
+
+    /// Whether `calls` must wait until all their parties are known to agree, where the connector does not
+    /// [compare](Connector::compares). Those on host memory must.
+    fn needs_agreement(&mut self, calls: &[Call<'_>]) -> bool {
+        calls.iter().any(|call| call.memory() == Memory::Host)
+    }
 
     /// What other threads use while a call runs.
     fn monitor(&self) -> Arc<dyn Monitor>;

@@ -1,14 +1,13 @@
 //! A transport as a communicator.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rankwise_core::{
-    Call, Communicator, Device, Error, Event, Fence, HostMemory, Identity, Memory, Result, async_trait,
-    derive,
+    Call, Communicator, Device, Error, Event, Fence, HostMemory, Identity, Result, async_trait, derive,
 };
 
 use crate::job::Job;
@@ -43,11 +42,7 @@ impl Watched {
         let transport =
             own_way(&setup).and_then(|made| made.map_or_else(|| job.connector.connect(&setup), Ok));
         let transport = transport.map_err(|error| setup.fail(error))?;
-        let channel = Arc::new(Channel {
-            identity: identity.clone(),
-            monitor: transport.monitor(),
-            failed: OnceLock::new(),
-        });
+        let channel = Channel::new(identity.clone(), transport.monitor());
         let id = job.log.lock().open(channel.clone());
         job.trace.iter().for_each(|trace| trace.write(|lines| lines.declare(&identity)));
         let (lineage, timeout) = ((identity.name().clone(), 0), (job.timeout.as_millis() as u64).into());
@@ -77,7 +72,7 @@ impl Watched {
         if !job.compares {
             self.timeout
                 .store(calls[0].timeout().map_or(u64::MAX, |timeout| timeout.as_millis() as u64), Relaxed);
-            if calls.iter().any(|call| call.memory() == Memory::Host) {
+            if transport.needs_agreement(calls) {
                 outcome = job.await_agreement(&self.channel, number);
             }
         }
@@ -208,7 +203,6 @@ impl Communicator for Watched {
             _ => self.fence().filter(|_| is_busy).map_or(Ok(()), |fence| fence()),
         };
         self.closed.store(true, Relaxed);
-        drop(self.transport.lock().take());
         let is_last = {
             let (mut node, mut log) = (job.desk.node.lock(), job.log.lock());
             log.fail(self.id);
@@ -217,6 +211,8 @@ impl Communicator for Watched {
             node.has_closed = true;
             log.channels().next().is_none()
         };
+        job.tell(|node| node.withdraw_if_closed(self.identity().name(), Instant::now()));
+        drop(self.transport.lock().take());
         if is_last {
             job.leave();
         }

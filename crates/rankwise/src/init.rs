@@ -26,6 +26,12 @@ pub struct Init {
     backend: Option<Backend>,
     timeout: Option<Duration>,
     store: Option<(usize, usize, Arc<dyn Store>)>,
+    #[cfg(any(feature = "nccl", feature = "rccl"))]
+    device: Option<usize>,
+    #[cfg(feature = "nccl")]
+    cuda_stream: Option<Arc<crate::cudarc::driver::CudaStream>>,
+    #[cfg(feature = "rccl")]
+    hip_stream: Option<rankwise_rccl::Handle>,
 }
 
 impl Init {
@@ -50,6 +56,28 @@ impl Init {
         Init { store: Some((rank, size, store)), ..self }
     }
 
+    /// Chooses the GPU, in place of the one that this rank's number on its host gives.
+    #[cfg(any(feature = "nccl", feature = "rccl"))]
+    pub fn device(self, ordinal: usize) -> Init {
+        Init { device: Some(ordinal), ..self }
+    }
+
+    /// Orders NCCL's calls on `stream`, and so uses its GPU.
+    #[cfg(feature = "nccl")]
+    pub fn cuda_stream(self, stream: Arc<crate::cudarc::driver::CudaStream>) -> Init {
+        Init { cuda_stream: Some(stream), ..self }
+    }
+
+    /// Orders RCCL's calls on the `hipStream_t` `stream` of the GPU `ordinal`.
+    ///
+    /// # Safety
+    /// The stream is that GPU's, and outlives all communicators and their device buffers.
+    #[cfg(feature = "rccl")]
+    #[allow(unsafe_code)]
+    pub unsafe fn hip_stream(self, ordinal: usize, stream: *mut std::ffi::c_void) -> Init {
+        Init { hip_stream: Some(rankwise_rccl::Handle(stream)), ..self.device(ordinal) }
+    }
+
     /// Joins the job, as [`init`] does.
     pub fn start(self) -> Result<Comm> {
         let place = self
@@ -70,6 +98,10 @@ pub fn probe(backend: Backend) -> Result<String> {
     match backend {
         Backend::Shm if cfg!(target_os = "linux") => Ok("for the ranks of one host".into()),
         Backend::Gloo if cfg!(feature = "gloo") => Ok("over TCP".into()),
+        #[cfg(feature = "nccl")]
+        Backend::Nccl => rankwise_nccl::probe().map_err(Error::Setup),
+        #[cfg(feature = "rccl")]
+        Backend::Rccl => rankwise_rccl::probe().map_err(Error::Setup),
         _ => Err(not_built(backend)),
     }
 }
@@ -84,23 +116,42 @@ pub(crate) fn chosen_backend() -> Result<Option<Backend>> {
 #[cfg(target_os = "linux")]
 impl Init {
     fn join(&self, place: &Place, backend: Option<Backend>, timeout: Duration) -> Result<Comm> {
-        let backend = backend.or_else(gpu_backend);
+        let gpu = if backend.is_none() { gpu_backend() } else { Ok(None) };
+        let backend = backend.or(gpu.clone().unwrap_or(GPU_BACKENDS.first().copied()));
         let name = backend.map_or("the default".into(), |backend| backend.to_string());
         // Ranks must also agree on whether Gloo has shared memory beside it.
         let name = std::env::var("RANKWISE_SHM")
             .map_or(name.clone(), |value| format!("{name} with RANKWISE_SHM={value}"));
         let roster = rankwise_rendezvous::meet(place, &name, timeout)?;
         let spans_hosts = roster.hosts.iter().any(|&host| host != 0);
-        let connector =
-            self.connector(backend.unwrap_or(if spans_hosts { Backend::Gloo } else { Backend::Shm }));
+        let local_rank = place.local_rank.unwrap_or(
+            roster.hosts[..place.rank].iter().filter(|&&host| host == roster.hosts[place.rank]).count(),
+        );
+        let connector = gpu.and_then(|_| {
+            self.connector(
+                backend.unwrap_or(if spans_hosts { Backend::Gloo } else { Backend::Shm }),
+                local_rank,
+            )
+        });
         rankwise_watch::start(roster, connector, timeout)
     }
 
-    fn connector(&self, backend: Backend) -> Result<Box<dyn rankwise_watch::Connector>> {
+    #[cfg_attr(not(any(feature = "nccl", feature = "rccl")), expect(unused_variables))]
+    fn connector(&self, backend: Backend, local_rank: usize) -> Result<Box<dyn rankwise_watch::Connector>> {
         match backend {
             Backend::Shm => Ok(Box::new(rankwise_shm::Shm::default())),
             #[cfg(feature = "gloo")]
             Backend::Gloo => Ok(Box::new(rankwise_gloo::Gloo::default())),
+            #[cfg(feature = "nccl")]
+            Backend::Nccl => Ok(Box::new(
+                rankwise_nccl::open(self.cuda_stream.clone(), self.device, local_rank).map_err(no_gpu)?,
+            )),
+            #[cfg(feature = "rccl")]
+            #[allow(unsafe_code)]
+            // SAFETY: the caller of `hip_stream` has vouched for the stream.
+            Backend::Rccl => Ok(Box::new(
+                unsafe { rankwise_rccl::open(self.hip_stream, self.device, local_rank) }.map_err(no_gpu)?,
+            )),
             _ => Err(not_built(backend)),
         }
     }
@@ -114,8 +165,31 @@ fn not_built(backend: Backend) -> Error {
 }
 
 #[cfg(target_os = "linux")]
-fn gpu_backend() -> Option<Backend> {
-    None
+const GPU_BACKENDS: &[Backend] = &[
+    #[cfg(feature = "nccl")]
+    Backend::Nccl,
+    #[cfg(feature = "rccl")]
+    Backend::Rccl,
+];
+
+#[cfg(target_os = "linux")]
+fn no_gpu(tried: String) -> Error {
+    Error::Setup(format!(
+        "no GPU backend can be used: {tried}\nhint: to run on CPUs, set RANKWISE_BACKEND=shm, or gloo across hosts"
+    ))
+}
+
+/// The first GPU backend of this build that is usable. That none is, where there are any, is an error.
+#[cfg(target_os = "linux")]
+fn gpu_backend() -> Result<Option<Backend>> {
+    let mut tried = Vec::new();
+    for &backend in GPU_BACKENDS {
+        match probe(backend) {
+            Ok(_) => return Ok(Some(backend)),
+            Err(error) => tried.push(error.to_string().replacen("setup", &backend.to_string(), 1)),
+        }
+    }
+    if tried.is_empty() { Ok(None) } else { Err(no_gpu(tried.join("\n"))) }
 }
 
 /// Elsewhere there are no real backends, but a job of one rank needs none.

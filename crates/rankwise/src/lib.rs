@@ -16,7 +16,8 @@
 //!
 //! Then run it as processes, with `rankwise run -n 4 -- PROGRAM`:
 //!
-//! ```
+#![cfg_attr(any(feature = "nccl", feature = "rccl"), doc = "```no_run")]
+#![cfg_attr(not(any(feature = "nccl", feature = "rccl")), doc = "```")]
 //! use rankwise::{Comm, ReduceOp};
 //!
 //! fn main() -> rankwise::Result<()> {
@@ -44,6 +45,10 @@ pub use rankwise_core::{
     Backend, Buffer, BufferMut, Comm, DType, DeviceApi, DeviceBuffer, DeviceId, DeviceSlice, Element, Error,
     Failure, Group, HostBuffer, Memory, Op, Pending, Pod, ReduceOp, Result, Start, bf16, f16,
 };
+#[doc(inline)]
+pub use rankwise_exchange as exchange;
+#[cfg(feature = "cuda")]
+pub use rankwise_nccl::cudarc;
 pub use rankwise_rendezvous::Store;
 #[cfg(feature = "sim")]
 #[doc(inline)]
@@ -55,4 +60,20 @@ pub mod extend {
         Call, Communicator, Counts, Device, Event, Fence, HostMemory, Identity, Loan, LoanMut, Signature,
         Site, Span, Wrapper, async_trait, reduce,
     };
+}
+
+/// The manual's examples, as tests.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($page:ident $path:literal),*) => {$(
+            #[doc = include_str!(concat!("../../../", $path, ".md"))]
+            mod $page {}
+        )*};
+    }
+
+    pages!(
+        readme "README", backends "docs/backends", cluster "docs/cluster", contract "docs/contract",
+        exchanges "docs/exchanges", gpus "docs/gpus", testing "docs/testing"
+    );
 }

@@ -3,16 +3,16 @@
 use rankwise_core::Op;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::verb;
+use super::{Diagnosis, verb};
 use crate::matcher::State;
 use crate::{CommId, Matcher, Report, Verdict, name_ranks};
 
 impl Matcher {
-    pub(super) fn deadlock(&self) -> Option<Report> {
+    pub(super) fn deadlock(&self) -> Option<Diagnosis> {
         let stuck = self.stuck();
-        let mut report = self.deserted(&stuck).or_else(|| self.cycle(&stuck))?;
+        let (mut report, origins) = self.deserted(&stuck).or_else(|| self.cycle(&stuck))?;
         report.hints.extend(stuck.iter().find_map(|&rank| self.world_rank_as_peer(rank)));
-        Some(report)
+        Some((report, origins))
     }
 
     /// The rows of `first`, and then of the other stuck ranks.
@@ -24,7 +24,7 @@ impl Matcher {
     }
 
     /// A wait for a rank that has finished or closed.
-    fn deserted(&self, stuck: &[usize]) -> Option<Report> {
+    fn deserted(&self, stuck: &[usize]) -> Option<Diagnosis> {
         let mut seen = FxHashSet::default();
         let (rank, comm, gone) = stuck.iter().find_map(|&rank| {
             let comm = self.seat(rank)?.comm;
@@ -53,11 +53,11 @@ impl Matcher {
             }),
         };
         report.hints.push(hint);
-        Some(report)
+        Some((report, vec![comm]))
     }
 
     /// Ranks that wait for each other. With no mismatch and nobody gone, each stuck rank waits for another.
-    fn cycle(&self, stuck: &[usize]) -> Option<Report> {
+    fn cycle(&self, stuck: &[usize]) -> Option<Diagnosis> {
         let (mut path, mut places, mut next_of) = (Vec::new(), FxHashMap::default(), FxHashMap::default());
         let next = |rank| self.waits_for(rank).into_iter().find(|other| stuck.binary_search(other).is_ok());
         let mut rank = *stuck.first()?;
@@ -88,7 +88,9 @@ impl Matcher {
         let mut report = Report::new(Verdict::Deadlock, summary);
         report.rows = self.rows_with(&cycle, stuck, about);
         report.hints = self.cycle_hints(&cycle, about.is_some());
-        Some(report)
+        let mut origins: Vec<_> = cycle.iter().filter_map(|&rank| Some(self.seat(rank)?.comm)).collect();
+        origins.dedup();
+        Some((report, origins))
     }
 
     fn cycle_hints(&self, cycle: &[usize], one_comm: bool) -> Vec<String> {

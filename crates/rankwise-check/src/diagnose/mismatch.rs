@@ -2,7 +2,7 @@
 
 use rankwise_core::{Op, Signature, Site};
 
-use super::verb;
+use super::{Diagnosis, verb};
 use crate::history::place;
 use crate::matcher::{Progress, State};
 use crate::{CommId, Matcher, Report, Row, Verdict, agree, name_ranks};
@@ -44,7 +44,7 @@ fn field_hint(a: &Signature, b: &Signature) -> String {
 }
 
 impl Matcher {
-    pub(super) fn collective_mismatch(&self) -> Option<Report> {
+    pub(super) fn collective_mismatch(&self) -> Option<Diagnosis> {
         let mut open = self.open_collectives().into_iter();
         let (comm, (a, b)) =
             open.find_map(|(comm, _)| Some((comm, agree::disagreement(self.present(comm))?)))?;
@@ -58,7 +58,7 @@ impl Matcher {
         report.rows = self.rows(&ranks, Some(comm));
         report.rows.extend(state.last_agreed.as_ref().map(|call| Row::call("last agreed".into(), call)));
         report.hints.push(self.collective_hint(comm, a, b));
-        Some(report)
+        Some((report, vec![comm]))
     }
 
     fn collective_hint(&self, comm: CommId, a: usize, b: usize) -> String {
@@ -129,7 +129,7 @@ impl Matcher {
         }
     }
 
-    pub(super) fn transfer_mismatch(&self) -> Option<Report> {
+    pub(super) fn transfer_mismatch(&self) -> Option<Diagnosis> {
         let (seat, call, other) = self.ranks.iter().find_map(|rank| {
             let State::Transfers(seat, transfers, _) = &rank.state else { return None };
             transfers.iter().find_map(|transfer| match &transfer.progress {
@@ -146,6 +146,6 @@ impl Matcher {
         let mut report = Report::new(Verdict::Mismatch, summary);
         report.rows = [(rank, call), (peer, other)].map(|side| self.row(&[side], Some(seat.comm))).into();
         report.hints.push(field_hint(call, other));
-        Some(report)
+        Some((report, vec![seat.comm]))
     }
 }

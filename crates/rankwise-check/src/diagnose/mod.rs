@@ -11,6 +11,8 @@ pub(crate) use rows::fold;
 
 use crate::{CommId, Matcher, Report, Row, Verdict, name_ranks};
 
+type Diagnosis = (Report, Vec<CommId>);
+
 /// `one` or `many`, by the number of `ranks`.
 fn verb<'a>(ranks: &[usize], one: &'a str, many: &'a str) -> &'a str {
     if ranks.len() == 1 { one } else { many }
@@ -25,6 +27,11 @@ impl Matcher {
     /// The mismatch or deadlock that is certain by now, if there is one. `Report::stuck` is left to the
     /// caller, who knows how to count calls.
     pub fn report(&self) -> Option<Report> {
+        self.diagnose().map(|(report, _)| report)
+    }
+
+    /// That report, with the communicators that its fault is on. Other stuck ranks only wait for those.
+    pub fn diagnose(&self) -> Option<Diagnosis> {
         self.collective_mismatch().or_else(|| self.transfer_mismatch()).or_else(|| self.deadlock())
     }
 

@@ -39,7 +39,7 @@ pub(super) struct Text<'a>(#[serde(borrow)] pub(super) Cow<'a, str>);
 
 /// A rank as it is written. One that is negative or huge is out of range like any other.
 pub(super) fn to_rank(written: i128) -> usize {
-    written.try_into().unwrap_or(usize::MAX)
+    written.clamp(isize::MIN as i128, isize::MAX as i128) as isize as usize
 }
 
 /// One copy of each site and label.

@@ -11,7 +11,7 @@ use crate::sample::same;
 
 /// Fails unless `result` is an error whose text starts with `start` and has all of `parts`.
 #[track_caller]
-fn fails<T>(result: Result<T>, start: &str, parts: &[&str]) -> Checked {
+pub(super) fn fails<T>(result: Result<T>, start: &str, parts: &[&str]) -> Checked {
     let text = result.err().map_or("success".into(), |error| error.to_string());
     let is_right = text.starts_with(start) && parts.iter().all(|part| text.contains(part));
     ensure(
@@ -177,4 +177,18 @@ pub(crate) fn a_time_out_names_the_late_rank(comm: Comm) -> Checked {
     }
     comm.set_timeout(Some(Duration::from_millis(100)));
     fails(comm.barrier(), "time-out", &[" 1"])
+}
+
+pub(crate) fn survivors_of_an_abort_can_shrink(comm: Comm) -> Checked {
+    let comm = duplicate(&comm)?;
+    if comm.rank() == 0 {
+        comm.abort("it gives up");
+        return Ok(());
+    }
+    fails(comm.barrier(), "failed", &["gives up"])?;
+    let survivors = comm.shrink()?;
+    same("the survivors", survivors.members(), &comm.members()[1..])?;
+    let mut count = [1u32];
+    survivors.all_reduce_in_place(&mut count, ReduceOp::Sum)?;
+    same("all_reduce among the survivors", &count, &[comm.size() as u32 - 1])
 }

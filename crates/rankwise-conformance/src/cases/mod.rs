@@ -1,10 +1,12 @@
 //! The cases, by the kind of rule.
 
+mod exchanges;
 mod failures;
 mod moves;
 mod order;
 mod reductions;
 
+pub(crate) use exchanges::*;
 pub(crate) use failures::*;
 pub(crate) use moves::*;
 pub(crate) use order::*;

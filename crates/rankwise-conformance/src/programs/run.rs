@@ -86,16 +86,19 @@ impl Program {
             };
             let mut calls: Vec<Loaded> = step.calls.iter().enumerate().map(load).collect();
             results.push(match step.blocking {
-                true => Ok(comm.group(|group| add_all(group, &mut calls, rank, size)).map(|()| calls)?),
+                true => Ok(comm.group(|group| add_all(group, &mut calls, rank, size)).map(|()| calls)),
                 false => {
                     Err(comm.start().group(calls, move |group, calls| add_all(group, calls, rank, size)))
                 }
             });
+            if let Some(Ok(Err(_))) = results.last() {
+                break;
+            }
         }
-        let steps = results
-            .into_iter()
-            .map(|result| result.or_else(|pending| pending.wait()))
-            .collect::<Result<Vec<_>>>()?;
+        // All are waited for, so that no error is left for a later call to find.
+        let steps: Vec<_> =
+            results.into_iter().map(|result| result.unwrap_or_else(|pending| pending.wait())).collect();
+        let steps = steps.into_iter().collect::<Result<Vec<_>>>()?;
         // Should a message to oneself be left, the simulator reports it when the handles are dropped.
         Ok(steps.into_iter().flatten().map(|(_, _, output)| output).collect())
     }

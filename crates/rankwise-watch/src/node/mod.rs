@@ -7,7 +7,7 @@ mod pool;
 mod tests;
 mod waits;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 use std::time::{Duration, Instant};
@@ -61,6 +61,7 @@ pub(crate) struct Node {
     unlinked: BTreeMap<usize, Instant>,
     pub(crate) gone: BTreeMap<usize, (Departure, Instant)>,
     pub(crate) broken: HashMap<Arc<str>, Broken>,
+    pub(crate) withdrawn: HashSet<(usize, Arc<str>)>,
     pub(crate) recovering: Option<Error>,
     /// Whether this rank has closed a communicator since the last tick.
     pub(crate) has_closed: bool,
@@ -97,6 +98,7 @@ impl Node {
             unlinked: BTreeMap::new(),
             gone: BTreeMap::new(),
             broken: HashMap::new(),
+            withdrawn: HashSet::new(),
             recovering: None,
             has_closed: false,
             waiting: None,
@@ -145,9 +147,14 @@ impl Node {
                 self.gone.insert(rank, (departure, now));
                 self.tree_is_stale = true;
             }
+            News::Withdrawn(rank, comm) => {
+                if !self.withdrawn.insert((rank, comm)) {
+                    return;
+                }
+            }
             News::Broken { comm, .. } if self.broken.contains_key(&comm) => return,
             News::Broken { comm, cause, completed } => {
-                drop(self.broken.insert(comm, Broken { cause, completed, heard: now }))
+                self.note_broken(comm, Broken { cause, completed, heard: now }, now)
             }
         }
         let others = self
@@ -155,6 +162,24 @@ impl Node {
             .neighbours()
             .filter(|&neighbour| Some(neighbour) != from && !self.unlinked.contains_key(&neighbour));
         self.outbox.extend(others.map(|neighbour| (neighbour, Message::News(news.clone()))));
+    }
+
+    fn note_broken(&mut self, comm: Arc<str>, broken: Broken, now: Instant) {
+        self.broken.insert(comm.clone(), broken);
+        self.withdraw_if_closed(&comm, now);
+    }
+
+    /// Tells the survivors of a failure not to wait for this rank in `shrink`, if it has closed `comm`.
+    pub(crate) fn withdraw_if_closed(&mut self, comm: &Arc<str>, now: Instant) {
+        let has_closed = self
+            .log
+            .lock()
+            .comms
+            .values()
+            .any(|known| known.channel.is_none() && known.identity.name() == comm);
+        if has_closed && self.broken.contains_key(comm) {
+            self.learn(News::Withdrawn(self.rank, comm.clone()), None, now);
+        }
     }
 
     /// The link to `rank` has ended, or could not be made.
@@ -228,8 +253,11 @@ impl Node {
                     cause: broken.cause.clone(),
                     completed: broken.completed,
                 });
+                let withdrawn =
+                    self.withdrawn.iter().map(|(rank, comm)| News::Withdrawn(*rank, comm.clone()));
                 self.outbox.extend(
                     broken
+                        .chain(withdrawn)
                         .chain(gone)
                         .map(Message::News)
                         .chain([Message::Beat])

@@ -128,8 +128,8 @@ impl Node {
         reader.finish().ok()
     }
 
-    /// Breaks the communicators on which calls can never complete. Says whether the pool showed a state
-    /// that will last: ranks that are being released make others look stuck.
+    /// Breaks the communicators on which calls can never complete. Says whether it found none: one
+    /// fault may hide another, which the next pool shows.
     fn conclude(&mut self, answers: &BTreeMap<usize, Answer>, now: Instant) -> bool {
         let Some(trace) = self.trace(answers) else { return true };
         let Some(matcher) = trace.end_state() else { return true };
@@ -153,15 +153,16 @@ impl Node {
                 Some(verdict(comm, matcher.waits_for(rank).into_iter().find_map(excuse)?))
             })
             .collect();
-        let stuck: HashSet<_> =
-            matcher.stuck().into_iter().filter_map(|rank| Some(matcher.seat(rank)?.comm)).collect();
-        let settled = stuck.is_empty()
-            || news.is_empty()
-                && stuck.iter().all(|&comm| !self.broken.contains_key(matcher.progress(comm).0));
-        if settled && !stuck.is_empty() {
-            let cause = trace.judge().to_error();
-            news.extend(stuck.into_iter().map(|comm| verdict(comm, &cause)));
+        // Ranks that only wait for a faulty communicator are left waiting: its members may deal with the error.
+        let fault = matcher.diagnose();
+        let is_new = |comm: &_| !self.broken.contains_key(matcher.progress(*comm).0);
+        if let Some((report, origins)) =
+            fault.as_ref().filter(|(_, origins)| news.is_empty() && origins.iter().all(is_new))
+        {
+            let cause = report.to_error();
+            news.extend(origins.iter().map(|&comm| verdict(comm, &cause)));
         }
+        let settled = fault.is_none();
         let overdue: BTreeMap<_, _> =
             answers.values().rev().filter_map(|answer| Some((&answer.overdue.as_ref()?.0, answer))).collect();
         for (rank, (comm, completed, timeout)) in

@@ -1,7 +1,7 @@
 //! Whole jobs of nodes, with a queue for a network and a counter for a clock.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rankwise_core::{Error, Identity, Op, Signature};
@@ -27,12 +27,9 @@ struct Job {
 impl Job {
     fn new(size: usize) -> Job {
         let (now, members): (_, Arc<[usize]>) = (Instant::now(), (0..size).collect());
-        let channel = |rank| Channel {
-            identity: Identity::new("world".into(), rank, members.clone()),
-            monitor: Arc::new(Idle),
-            failed: OnceLock::new(),
-        };
-        let channels: Vec<_> = (0..size).map(|rank| Arc::new(channel(rank))).collect();
+        let channel =
+            |rank| Channel::new(Identity::new("world".into(), rank, members.clone()), Arc::new(Idle));
+        let channels: Vec<_> = (0..size).map(channel).collect();
         let node = |rank: usize| {
             let log = Arc::new(SharedLog::default());
             log.lock().open(channels[rank].clone());

@@ -66,17 +66,17 @@ impl Node {
         for (id, channel) in self.healthy() {
             match channel.monitor.finished() {
                 Ok(ticket) => self.log.lock().reached.ticket = ticket,
-                // A network fault mostly follows a death, which is the better explanation.
-                Err(_)
-                    if !self.unlinked.is_empty()
-                        && self.unlinked.keys().any(|rank| !self.gone.contains_key(rank)) => {}
+                // A fault of the network mostly follows a death or an abort, whose news gets a moment to come.
                 Err(error) => {
                     let loss = channel
                         .identity
                         .members()
                         .iter()
                         .find_map(|&member| Some(self.loss(member)?.0.clone()));
-                    self.fail(id, &loss.unwrap_or(error), now);
+                    let since = *channel.faulty_since.get_or_init(|| now);
+                    loss.or((now - since >= 2 * GRACE).then_some(error))
+                        .into_iter()
+                        .for_each(|cause| self.fail(id, &cause, now));
                 }
             }
         }
