@@ -71,6 +71,12 @@ pub trait Communicator: Send + Sync + 'static {
         derive::collective(self, call).await
     }
 
+    /// Runs [`collective`](Self::collective) to its end on this thread. A backend that blocks anyway can
+    /// override this to save small calls the making of a future.
+    fn collective_now(&self, call: &mut Call<'_>) -> Result<()> {
+        crate::wait::block_on(self.collective(call))
+    }
+
     /// Makes the communicator for this rank's colour. `call` is an all-gather of each member's choice,
     /// which [`derive::choice`] reads, and `number` counts this communicator's earlier splits. By default
     /// the child uses this communicator's transfers.
@@ -127,6 +133,11 @@ pub trait Communicator: Send + Sync + 'static {
     /// This rank's recent calls as a trace, if the backend keeps them.
     fn recent_calls(&self) -> Option<String> {
         None
+    }
+
+    /// Whether [`observe`](Self::observe) wants the events of every call, and not only the rare ones. Asked once.
+    fn observes_calls(&self) -> bool {
+        true
     }
 
     /// Hears of what the program does, for traces and checks.

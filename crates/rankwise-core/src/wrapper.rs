@@ -74,6 +74,10 @@ impl Communicator for Wrapped {
         self.dispatch(call).await
     }
 
+    fn collective_now(&self, call: &mut Call<'_>) -> Result<()> {
+        crate::wait::block_on(self.dispatch(call))
+    }
+
     async fn split(
         self: Arc<Self>,
         call: &mut Call<'_>,
@@ -116,6 +120,10 @@ impl Communicator for Wrapped {
 
     fn recent_calls(&self) -> Option<String> {
         self.inner.recent_calls()
+    }
+
+    fn observes_calls(&self) -> bool {
+        self.inner.observes_calls()
     }
 
     fn observe(&self, event: Event<'_, '_>) {

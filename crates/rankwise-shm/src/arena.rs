@@ -1,7 +1,6 @@
 //! The memory that a host's ranks share.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -12,7 +11,9 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate};
 use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
-/// Regions are multiples of this, which every page size divides.
+use crate::FreeRuns;
+
+/// A huge page. Regions are multiples of it.
 const GRAIN: usize = 2 << 20;
 /// The address space that all regions may take together.
 const ADDRESS_SPACE: u64 = 1 << 45;
@@ -22,8 +23,7 @@ pub(crate) struct Arena {
     whole: Span,
     /// This rank's region, as offsets.
     own: std::ops::Range<usize>,
-    /// The free runs of that region: their lengths, by offset.
-    free: Mutex<BTreeMap<usize, usize>>,
+    free: Mutex<FreeRuns>,
 }
 
 fn installed_memory() -> u64 {
@@ -59,20 +59,25 @@ impl Arena {
     pub(crate) fn map(file: OwnedFd, own: usize, regions: usize) -> io::Result<Arc<Arena>> {
         let len = rustix::fs::fstat(&file)?.st_size as usize;
         let region = len / regions / GRAIN * GRAIN;
-        // SAFETY: a new mapping, at an address of the kernel's choice, aliases nothing.
+        let (read, private, shared) = (
+            ProtFlags::READ,
+            MapFlags::PRIVATE | MapFlags::NORESERVE,
+            MapFlags::SHARED | MapFlags::NORESERVE,
+        );
+        // SAFETY: the reservation, at an address of the kernel's choice, aliases nothing. The file replaces the
+        // part of it that is aligned for huge pages, and the rest is given back.
         let base = unsafe {
-            rustix::mm::mmap(
-                std::ptr::null_mut(),
-                len,
-                ProtFlags::READ,
-                MapFlags::SHARED | MapFlags::NORESERVE,
-                &file,
-                0,
-            )
-        }?;
+            let room =
+                rustix::mm::mmap_anonymous(std::ptr::null_mut(), len + GRAIN, ProtFlags::empty(), private)?;
+            let before = room.cast::<u8>().align_offset(GRAIN);
+            let base =
+                rustix::mm::mmap(room.byte_add(before), len, read, shared | MapFlags::FIXED, &file, 0)?;
+            (before > 0).then(|| rustix::mm::munmap(room, before));
+            rustix::mm::munmap(base.byte_add(len), GRAIN - before).map(|()| base)?
+        };
         let (whole, own) =
             (Span { ptr: base.cast(), len, memory: Memory::Host }, own * region..(own + 1) * region);
-        let arena = Arena { file, whole, free: Mutex::new([(own.start, region)].into()), own };
+        let arena = Arena { file, whole, free: Mutex::new(FreeRuns::new(own.start, region)), own };
         // SAFETY: both ranges are inside the mapping, which nothing uses yet.
         unsafe {
             rustix::mm::mprotect(
@@ -114,21 +119,32 @@ impl Arena {
             return Err(lack(&format_args!("the host has {available} to spare")));
         }
         let len = bytes.clamp(1, usize::MAX / 2).next_multiple_of(rustix::param::page_size());
-        let mut free = self.free.lock();
-        let (offset, run) = free
-            .iter()
-            .map(|(&offset, &run)| (offset, run))
-            .find(|&(_, run)| run >= len)
+        let offset = self
+            .free
+            .lock()
+            .take(len, if len >= GRAIN { GRAIN } else { 1 })
             .ok_or_else(|| lack(&"this rank's share is used up"))?;
-        free.remove(&offset);
-        free.extend((run > len).then_some((offset + len, run - len)));
-        drop(free);
         let pages = Pages { arena: self.clone(), offset, len };
+        self.make_huge(offset..offset + len / GRAIN * GRAIN);
         rustix::io::retry_on_intr(|| {
             fallocate(&self.file, FallocateFlags::empty(), offset as u64, len as u64)
         })
         .map_err(|error| lack(&error))?;
         Ok(pages)
+    }
+
+    /// Asks for huge pages, which shared memory seldom gets by itself. Small ones are slower, and no less right.
+    fn make_huge(&self, range: std::ops::Range<usize>) {
+        const MADV_COLLAPSE: i32 = 25;
+        // The kernel collapses only what has a page already.
+        let seeded = range
+            .clone()
+            .step_by(GRAIN)
+            .all(|offset| rustix::io::pwrite(&self.file, &[0], offset as u64).is_ok());
+        if seeded && !range.is_empty() {
+            // SAFETY: the range is this rank's own, and keeps its contents.
+            unsafe { libc::madvise(self.whole.slice(range.clone()).ptr.cast(), range.len(), MADV_COLLAPSE) };
+        }
     }
 }
 
@@ -160,7 +176,7 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        let (mut offset, mut len) = (self.offset, self.len);
+        let (offset, len) = (self.offset, self.len);
         // The hole gives the memory back, and reads as zeros. Pages that keep their data are not used again.
         if len == 0
             || fallocate(
@@ -173,14 +189,7 @@ impl Drop for Pages {
         {
             return;
         }
-        let mut free = self.arena.free.lock();
-        len += free.remove(&(offset + len)).unwrap_or(0);
-        if let Some((&before, &run)) =
-            free.range(..offset).next_back().filter(|&(before, run)| before + run == offset)
-        {
-            (offset, len) = (before, run + len);
-        }
-        free.insert(offset, len);
+        self.arena.free.lock().give(offset, len);
     }
 }
 
@@ -195,7 +204,7 @@ mod tests {
         // SAFETY: the pages are ours.
         pages.iter().for_each(|pages| unsafe { pages.span().ptr.write(7) });
         drop(pages);
-        assert_eq!(*arena.free.lock(), [(arena.own.start, arena.own.len())].into());
+        assert_eq!(*arena.free.lock(), FreeRuns::new(arena.own.start, arena.own.len()));
         // SAFETY: as above.
         assert_eq!(unsafe { arena.alloc(1).unwrap().span().ptr.read() }, 0);
     }

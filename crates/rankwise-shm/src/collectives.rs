@@ -12,6 +12,7 @@ use rankwise_core::derive::Rounds;
 use rankwise_core::reduce::{Reduction, STREAM_BYTES};
 use rankwise_core::{Call, Op, Result, Signature, Span, Stamp};
 
+use crate::cache::{self, copy};
 use crate::group::Group;
 use crate::signal::Word;
 
@@ -44,6 +45,8 @@ struct Run<'a> {
     stamp: Stamp,
     /// That of all members together.
     merged: Stamp,
+    /// The bytes that a member stages in the coming step, if it does.
+    staged: usize,
     /// Whether a member's buffer may have been read since the last step.
     must_close: bool,
     /// Whether one has been during this call.
@@ -56,19 +59,9 @@ fn clip(range: &Range<usize>, len: usize) -> Range<usize> {
     range.start.min(len)..range.end.min(len)
 }
 
-/// # Safety
-/// `from` is readable for the length of `to`, which is writable, and the two are the same or apart.
-#[inline]
-unsafe fn copy(from: *const u8, to: Span) {
-    if from != to.ptr {
-        // SAFETY: by the caller's promise.
-        unsafe { std::ptr::copy_nonoverlapping(from, to.ptr, to.len) };
-    }
-}
-
 impl Group {
     /// Posts the next step, whose staged data is in place.
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, run: &Run<'_>, source: u64) {
         self.step += 1;
         let post = self.own.post(self.step);
@@ -77,11 +70,15 @@ impl Group {
     }
 
     /// Waits for all posts of the step, and checks that they agree. Says whether any member stages.
-    #[inline]
+    #[inline(always)]
     fn meet(&mut self, run: &mut Run<'_>) -> Result<bool> {
         let (step, mut stamp) = (self.step, run.stamp);
-        let has_come =
-            |group: &Group, peer: usize| group.members[peer].board.post(step).flag.posted() == step;
+        let has_come = |group: &Group, peer: usize| {
+            let post = group.members[peer].board.post(step);
+            // Small data may reach into the next line, which would otherwise be asked for only after the flag.
+            (run.staged > 32).then(|| cache::fetch(std::ptr::from_ref(post).wrapping_add(1).cast()));
+            post.flag.posted() == step
+        };
         // These loads travel while this rank's own post does; the fence in `wake` would hold them back.
         let all_have_come = self.identity.peers().fold(true, |all, peer| all & has_come(self, peer));
         self.wake(self.identity.peers());
@@ -97,12 +94,13 @@ impl Group {
             (staged, direct) = (staged | (source == STAGED), direct | (source < NOTHING));
         }
         (run.must_close, run.was_direct) = (direct, run.was_direct | direct);
+        run.staged = 0;
         run.merged = stamp;
         stamp.verdict(run.call).map(|()| staged)
     }
 
     /// A step without data.
-    #[inline]
+    #[inline(always)]
     fn pause(&mut self, run: &mut Run<'_>, source: u64) -> Result<bool> {
         self.post(run, source);
         self.meet(run)
@@ -111,7 +109,7 @@ impl Group {
     /// Exposes `offer`, and calls `take` with each chunk: its range within a block, and for each member the
     /// address of that range in the block for this rank. Those are readable for the range's length, but
     /// hold nothing of use for a member without an input or past the end of a short block.
-    #[inline]
+    #[inline(always)]
     fn pull(
         &mut self,
         run: &mut Run<'_>,
@@ -138,6 +136,7 @@ impl Group {
                 // SAFETY: the part is in the borrowed input, and at most a chunk, of which the stage has `blocks`.
                 unsafe { std::ptr::copy_nonoverlapping(part.ptr, stage.add(index * chunk), part.len) };
             }
+            run.staged = if source < NOTHING { 0 } else { chunk * blocks };
             if !self.pause(run, source)? {
                 range.end = block;
             }
@@ -163,10 +162,12 @@ impl Group {
     }
 
     /// Pulls `offer` and reduces this rank's block of all inputs into `output`, which may be short or empty.
-    #[inline]
-    fn pull_reduced(&mut self, run: &mut Run<'_>, offer: Offer, output: Span, stream: bool) -> Result<()> {
-        let (reduction, threads) =
-            (Reduction::new(run.call.dtype, run.call.reduce).streaming(stream), self.host.threads);
+    #[inline(always)]
+    fn pull_reduced(&mut self, run: &mut Run<'_>, offer: Offer, output: Span) -> Result<()> {
+        let (reduction, threads) = (
+            Reduction::new(run.call.dtype, run.call.reduce).streaming(output.len >= STREAM_BYTES),
+            self.host.threads,
+        );
         self.pull(run, offer, |sources, range| {
             let part = output.slice(clip(&range, output.len));
             // SAFETY: the sources are readable for the part, which is this rank's own input or apart from all.
@@ -175,48 +176,56 @@ impl Group {
     }
 
     /// Pulls `offer` and copies this rank's block of each member's input to where `place` says.
-    #[inline]
-    fn pull_copied(&mut self, run: &mut Run<'_>, offer: Offer, place: impl Fn(usize) -> Span) -> Result<()> {
+    #[inline(always)]
+    fn pull_copied(
+        &mut self,
+        run: &mut Run<'_>,
+        offer: Offer,
+        stream: bool,
+        place: impl Fn(usize) -> Span,
+    ) -> Result<()> {
         let rank = self.identity.rank();
         self.pull(run, offer, |sources, range| {
             // Each starts at its own rank, so that not all read one member at once.
             for member in (rank..sources.len()).chain(0..rank) {
                 let place = place(member);
                 // SAFETY: the source is readable for the part, which is this rank's own input or apart from all.
-                unsafe { copy(sources[member], place.slice(clip(&range, place.len))) };
+                unsafe { copy(sources[member], place.slice(clip(&range, place.len)), stream) };
             }
         })
     }
 
+    #[inline(always)]
     fn all_reduce(&mut self, run: &mut Run<'_>, input: Span, output: Span) -> Result<()> {
-        let (rank, size, bytes) = (self.identity.rank(), self.identity.size(), input.len);
-        // In place, this rank would overwrite what its peers still read.
-        let whole = Offer { input, block: bytes, by_member: false, direct: input.ptr != output.ptr };
-        let is_direct = whole.direct && self.host.arena.offset_of(input).is_some();
-        let stream = bytes >= STREAM_BYTES;
-        // Two ranks read as much either way, and one pass writes each output line once.
-        if bytes * (size - 1) <= WHOLE_UP_TO
-            || size == 2 && stream && !self.pause(run, if is_direct { NOTHING } else { STAGED })?
-        {
-            return self.pull_reduced(run, whole, output, stream);
+        if input.len * (self.identity.size() - 1) > WHOLE_UP_TO {
+            return self.all_reduce_in_shares(run, input, output);
         }
+        // In place, this rank would overwrite what its peers still read.
+        self.pull_reduced(
+            run,
+            Offer { input, block: input.len, by_member: false, direct: input.ptr != output.ptr },
+            output,
+        )
+    }
+
+    fn all_reduce_in_shares(&mut self, run: &mut Run<'_>, input: Span, output: Span) -> Result<()> {
+        let (rank, size, stream) = (self.identity.rank(), self.identity.size(), output.len >= STREAM_BYTES);
+        // Peers fetch a share from the output, unless they cannot reach that or it is written past the cache.
+        let scratch =
+            (stream || self.host.arena.offset_of(output).is_none()).then(|| self.scratch()).transpose()?;
         // A segment's shares are still in their owners' caches when the others fetch them.
         let segment = self.layout.room * size;
-        for start in (0..bytes).step_by(segment) {
-            let range = start..bytes.min(start + segment);
+        for range in (0..input.len).step_by(segment).map(|start| start..input.len.min(start + segment)) {
             let (input, output) = (input.slice(range.clone()), output.slice(range));
             let block = input.len.div_ceil(size).next_multiple_of(64);
             let share =
                 |member: usize| output.slice(clip(&(member * block..(member + 1) * block), output.len));
-            self.pull_reduced(
-                run,
-                Offer { input, block, by_member: true, direct: true },
-                share(rank),
-                false,
-            )?;
+            let own = scratch.map_or(share(rank), |scratch| scratch.slice(0..share(rank).len));
+            self.pull_reduced(run, Offer { input, block, by_member: true, direct: true }, own)?;
             self.pull_copied(
                 run,
-                Offer { input: share(rank), block, by_member: false, direct: true },
+                Offer { input: own, block, by_member: false, direct: true },
+                stream,
                 share,
             )?;
         }
@@ -232,11 +241,13 @@ impl Group {
             call: signature,
             stamp: call.stamp(),
             merged: Stamp::default(),
+            staged: 0,
             must_close: false,
             was_direct: false,
         };
         let by_member = matches!(op, Op::ReduceScatter | Op::Scatter | Op::AllToAll);
         let offer = Offer { input, block, by_member, direct: true };
+        let stream = output.len >= STREAM_BYTES;
         let block_of =
             |member: usize| output.slice(clip(&(member * block..(member + 1) * block), output.len));
         match op {
@@ -249,17 +260,20 @@ impl Group {
             Op::AllGatherV if output.len > 0 => {
                 let places: Vec<_> = call.blocks().map(|(_, place)| output.slice(place)).collect();
                 let block = places.iter().map(|place| place.len).max().unwrap_or(0);
-                self.pull_copied(&mut run, Offer { block, ..offer }, |member| places[member])?;
+                self.pull_copied(&mut run, Offer { block, ..offer }, stream, |member| places[member])?;
             }
             _ if block == 0 => _ = self.pause(&mut run, NOTHING)?,
             Op::AllReduce => self.all_reduce(&mut run, input, output)?,
-            Op::Reduce | Op::ReduceScatter => {
-                self.pull_reduced(&mut run, offer, output, output.len >= STREAM_BYTES)?
-            }
+            Op::Reduce | Op::ReduceScatter => self.pull_reduced(&mut run, offer, output)?,
             Op::Broadcast | Op::Scatter => {
-                self.pull_copied(&mut run, offer, |member| if member == root { output } else { Span::EMPTY })?
+                self.pull_copied(
+                    &mut run,
+                    offer,
+                    stream,
+                    |member| if member == root { output } else { Span::EMPTY },
+                )?
             }
-            _ => self.pull_copied(&mut run, offer, block_of)?,
+            _ => self.pull_copied(&mut run, offer, stream, block_of)?,
         }
         if run.must_close {
             self.pause(&mut run, NOTHING)?;

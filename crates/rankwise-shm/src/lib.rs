@@ -11,12 +11,16 @@
 
 mod arena;
 mod board;
+mod cache;
 mod collectives;
 mod connect;
 mod doorbell;
 mod group;
 mod handover;
+mod runs;
 mod signal;
 mod transfers;
 
 pub use connect::Shm;
+#[doc(hidden)]
+pub use runs::FreeRuns;

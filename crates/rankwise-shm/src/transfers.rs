@@ -7,6 +7,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use rankwise_core::reduce::STREAM_BYTES;
 use rankwise_core::{Call, Op, Result, Span, Stamp};
 
 use crate::board::{INLINE, PIECES};
@@ -101,9 +102,8 @@ impl Group {
         let source = post.source.load(Relaxed);
         let len = if source & DIRECT == 0 { rest.len.min(PIECE) } else { rest.len };
         let from = if rest.len <= INLINE { inline } else { self.host.arena.at(source & !DIRECT, len)? };
-        // SAFETY: `from` is readable for `len` bytes, which the borrowed output has. Only a peer that lies
-        // about its source can make them overlap.
-        unsafe { std::ptr::copy(from, rest.ptr, len) };
+        // SAFETY: `from` is readable for `len` bytes, which the borrowed output has.
+        unsafe { crate::cache::copy(from, rest.slice(0..len), flow.moved + rest.len >= STREAM_BYTES) };
         if source & DIRECT != 0 {
             self.check_stayed(flow.peer, u64::MAX)?;
         }

@@ -117,7 +117,7 @@ impl Log {
     }
 
     /// Adds a call, and gives its number.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn begin(&mut self, comm: u64, calls: &[Call<'_>]) -> u64 {
         let timeout = calls.first().and_then(Call::timeout);
         match calls {

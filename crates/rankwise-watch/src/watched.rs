@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rankwise_core::{
     Call, Communicator, Device, Error, Event, Fence, HostMemory, Identity, Result, async_trait, derive,
 };
 
 use crate::job::Job;
 use crate::log::Channel;
+use crate::node::QuickLock;
 use crate::setup::survivors;
 use crate::{Flight, Setup, Transport};
 
@@ -20,7 +20,7 @@ const EXPLANATION_TIME: Duration = Duration::from_millis(1500);
 
 pub(crate) struct Watched {
     /// `None` once it is closed.
-    transport: Mutex<Option<Box<dyn Transport>>>,
+    transport: QuickLock<Option<Box<dyn Transport>>>,
     job: Arc<Job>,
     id: u64,
     channel: Arc<Channel>,
@@ -47,7 +47,7 @@ impl Watched {
         job.trace.iter().for_each(|trace| trace.write(|lines| lines.declare(&identity)));
         let (lineage, timeout) = ((identity.name().clone(), 0), (job.timeout.as_millis() as u64).into());
         Ok(Watched {
-            transport: Mutex::new(Some(transport)),
+            transport: QuickLock::new(Some(transport)),
             job: job.clone(),
             id,
             channel,
@@ -57,7 +57,7 @@ impl Watched {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(
         &self,
         calls: &mut [Call<'_>],
@@ -129,6 +129,10 @@ impl Communicator for Watched {
     }
 
     async fn collective(&self, call: &mut Call<'_>) -> Result<()> {
+        self.collective_now(call)
+    }
+
+    fn collective_now(&self, call: &mut Call<'_>) -> Result<()> {
         self.run(std::slice::from_mut(call), |transport, calls| transport.collective(&mut calls[0]))
     }
 
@@ -223,7 +227,10 @@ impl Communicator for Watched {
         Some(self.job.log.lock().record(self.job.rank, self.job.hosts.len(), true))
     }
 
-    #[inline]
+    fn observes_calls(&self) -> bool {
+        self.job.trace.is_some()
+    }
+
     fn observe(&self, event: Event<'_, '_>) {
         let identity = self.identity();
         match (event, &self.job.trace) {

@@ -7,6 +7,8 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
@@ -23,9 +25,7 @@ const WORKER_IDLE: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 struct State {
-    issued: u64,
-    serving: u64,
-    jobs: VecDeque<(u64, Job)>,
+    jobs: VecDeque<(u32, Job)>,
     /// The job that is being served on a backend that does not block, between polls.
     parked: Option<Job>,
     /// Whether that job was woken while it was being polled.
@@ -33,14 +33,14 @@ struct State {
     has_worker: bool,
 }
 
-impl State {
-    fn take_due(&mut self) -> Option<Job> {
-        let serving = self.serving;
-        self.jobs.pop_front_if(|(ticket, _)| *ticket == serving).map(|(_, job)| job)
-    }
-}
+/// What taking a ticket adds to `Lane::tickets`.
+const ISSUE: u64 = 1 << 32 | 1;
 
 pub(super) struct Lane {
+    /// The next ticket, which wraps, above the number that are not served yet. A blocking call with nothing
+    /// before or behind it touches only this.
+    tickets: AtomicU64,
+    waiters: AtomicU32,
     state: Mutex<State>,
     served: Condvar,
     work: Condvar,
@@ -79,7 +79,16 @@ impl Lane {
 
     fn with(blocks: bool, eager: bool) -> Arc<Lane> {
         let (served, work) = (Condvar::new(), Condvar::new());
-        Arc::new(Lane { state: Mutex::default(), served, work, blocks, eager, unclaimed: Mutex::new(None) })
+        Arc::new(Lane {
+            tickets: 0.into(),
+            waiters: 0.into(),
+            state: Mutex::default(),
+            served,
+            work,
+            blocks,
+            eager,
+            unclaimed: Mutex::new(None),
+        })
     }
 
     pub(super) fn blocks(&self) -> bool {
@@ -89,69 +98,83 @@ impl Lane {
     /// Takes a ticket and waits for it.
     #[inline]
     pub(super) fn turn(self: &Arc<Self>) -> Turn<'_> {
-        let mut state = self.state.lock();
-        let ticket = state.issued;
-        state.issued += 1;
-        if state.serving != ticket {
-            self.wait_locked(state, ticket);
+        let tickets = self.tickets.fetch_add(ISSUE, AcqRel);
+        if tickets as u32 != 0 {
+            self.wait_for((tickets >> 32) as u32);
         }
         Turn(self)
     }
 
     /// The ticket that the next call will get.
-    pub(super) fn issued(&self) -> u64 {
-        self.state.lock().issued
+    pub(super) fn issued(&self) -> u32 {
+        (self.tickets.load(Acquire) >> 32) as u32
+    }
+
+    /// The ticket whose turn it is.
+    fn serving(&self) -> u32 {
+        let tickets = self.tickets.load(Acquire);
+        ((tickets >> 32) as u32).wrapping_sub(tickets as u32)
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        let state = self.state.lock();
-        state.serving == state.issued
+        self.tickets.load(Acquire) as u32 == 0
+    }
+
+    /// How many tickets before `ticket` are yet to be served.
+    fn ahead_of(&self, ticket: u32) -> u32 {
+        let tickets = self.tickets.load(Acquire);
+        (tickets as u32).saturating_sub(((tickets >> 32) as u32).wrapping_sub(ticket))
     }
 
     /// Waits until all tickets before `ticket` are served.
-    pub(super) fn wait_for(self: &Arc<Self>, ticket: u64) {
-        self.wait_locked(self.state.lock(), ticket);
-    }
-
-    fn wait_locked(self: &Arc<Self>, mut state: MutexGuard<'_, State>, ticket: u64) {
-        while state.serving < ticket {
+    pub(super) fn wait_for(self: &Arc<Self>, ticket: u32) {
+        let mut state = self.state.lock();
+        // A waiter that holds no ticket would go unnoticed by a blocking call that ends.
+        self.waiters.fetch_add(1, SeqCst);
+        fence(SeqCst);
+        while let ahead @ 1.. = self.ahead_of(ticket) {
             // Running the job here saves two switches between threads.
-            match self.blocks.then(|| state.take_due()).flatten() {
-                Some(job) => {
-                    let last = state.serving + 1 == ticket;
-                    MutexGuard::unlocked(&mut state, || {
-                        block_on(job);
-                        self.advance(last);
-                    });
-                }
+            match self.blocks.then(|| self.take_due(&mut state)).flatten() {
+                Some(job) => MutexGuard::unlocked(&mut state, || {
+                    block_on(job);
+                    self.advance(ahead == 1);
+                }),
                 None => self.served.wait(&mut state),
             }
         }
+        self.waiters.fetch_sub(1, SeqCst);
     }
 
-    /// Gives `job` the next ticket, and returns it. A `quick` job runs here if nothing is before it.
-    pub(super) fn submit(self: &Arc<Self>, job: Job, quick: bool) -> u64 {
+    fn take_due(&self, state: &mut State) -> Option<Job> {
+        state.jobs.pop_front_if(|(ticket, _)| *ticket == self.serving()).map(|(_, job)| job)
+    }
+
+    /// Gives `job` the next ticket, and returns the one after. A `quick` job runs here if nothing is before it.
+    pub(super) fn submit(self: &Arc<Self>, job: Job, quick: bool) -> u32 {
         let mut state = self.state.lock();
-        let ticket = state.issued;
-        state.issued += 1;
-        if (quick || self.eager) && self.blocks && state.serving == ticket {
+        let tickets = self.tickets.fetch_add(ISSUE, AcqRel);
+        let (ticket, is_due) = ((tickets >> 32) as u32, tickets as u32 == 0);
+        if (quick || self.eager) && self.blocks && is_due {
             drop(state);
             block_on(job);
             self.advance(true);
-            return ticket;
+        } else {
+            state.jobs.push_back((ticket, job));
+            is_due.then(|| self.dispatch(state));
         }
-        state.jobs.push_back((ticket, job));
-        if state.serving == ticket {
-            self.dispatch(state);
-        }
-        ticket
+        ticket.wrapping_add(1)
     }
 
     /// Ends the ticket being served. Without `dispatch`, the caller goes on to the next job itself.
     #[inline]
     fn advance(self: &Arc<Self>, dispatch: bool) {
-        let mut state = self.state.lock();
-        state.serving += 1;
+        if self.tickets.fetch_sub(1, SeqCst) as u32 > 1 || self.waiters.load(SeqCst) > 0 {
+            self.hand_over(dispatch);
+        }
+    }
+
+    fn hand_over(self: &Arc<Self>, dispatch: bool) {
+        let state = self.state.lock();
         self.served.notify_all();
         if dispatch && !state.jobs.is_empty() {
             self.dispatch(state);
@@ -160,7 +183,7 @@ impl Lane {
 
     fn dispatch(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
         if !self.blocks {
-            if let Some(job) = state.take_due() {
+            if let Some(job) = self.take_due(&mut state) {
                 state.parked = Some(job);
                 drop(state);
                 self.wake_by_ref();
@@ -179,7 +202,7 @@ impl Lane {
     fn serve(self: Arc<Self>) {
         let mut state = self.state.lock();
         loop {
-            if let Some(job) = state.take_due() {
+            if let Some(job) = self.take_due(&mut state) {
                 MutexGuard::unlocked(&mut state, || {
                     block_on(job);
                     self.advance(false);

@@ -24,7 +24,7 @@ pub use pending::Pending;
 pub use start::Start;
 
 use crate::settings::DEFAULT_TIMEOUT;
-use crate::wait::may_block;
+use crate::wait::{block_on, may_block};
 use crate::wrapper::Wrapped;
 use crate::{
     Communicator, Device, DeviceBuffer, Error, Event, HostBuffer, Identity, Op, Result, Signature, Wrapper,
@@ -37,6 +37,7 @@ struct Shared {
     /// The backend, without wrappers.
     base: Arc<dyn Communicator>,
     device: Option<Arc<dyn Device>>,
+    observed: bool,
     own: Mutex<OwnQueue>,
     /// What every call returns from now on.
     ended: OnceLock<Error>,
@@ -96,6 +97,7 @@ impl Comm {
             identity: backend.identity().clone(),
             base: backend.clone(),
             device: backend.device().cloned(),
+            observed: backend.observes_calls(),
             own: Mutex::default(),
             ended: OnceLock::new(),
             closed: AtomicBool::new(false),
@@ -208,7 +210,8 @@ impl Comm {
     /// Every member must make this call.
     #[track_caller]
     pub fn split(&self, color: Option<usize>, key: usize) -> Result<Option<Comm>> {
-        self.in_turn(self.clone().run_split(color, key, Location::caller(), true))
+        let site = Location::caller();
+        self.in_turn(|| block_on(self.clone().run_split(color, key, site, true)))
     }
 
     async fn run_split(
@@ -236,7 +239,7 @@ impl Comm {
     ///
     /// Every surviving member must make this call. This communicator fails from then on.
     pub fn shrink(&self) -> Result<Comm> {
-        self.in_turn(self.clone().run_shrink())
+        self.in_turn(|| block_on(self.clone().run_shrink()))
     }
 
     async fn run_shrink(self) -> Result<Comm> {

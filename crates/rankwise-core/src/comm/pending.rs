@@ -79,19 +79,21 @@ impl<T> Drop for Slot<T> {
 /// [`synchronize`](crate::Comm::synchronize) or [`close`](crate::Comm::close) gives the error.
 pub struct Pending<T> {
     slot: Arc<Slot<T>>,
-    /// The ticket after the call's own.
-    after: u64,
+    /// The ticket after the call's own, unless it was refused.
+    after: Option<u32>,
 }
 
 impl<T> Pending<T> {
-    pub(super) fn new(slot: Arc<Slot<T>>, after: u64) -> Self {
+    pub(super) fn new(slot: Arc<Slot<T>>, after: Option<u32>) -> Self {
         Pending { slot, after }
     }
 
     /// Blocks until the call is complete, on the device too.
     pub fn wait(self) -> Result<T> {
         may_block()?;
-        self.slot.lane.wait_for(self.after);
+        if let Some(after) = self.after.filter(|_| self.slot.contents.lock().result.is_none()) {
+            self.slot.lane.wait_for(after);
+        }
         let fence = self.slot.contents.lock().fence.take();
         fence.map_or(Ok(()), |fence| fence())?;
         block_on(self)

@@ -101,58 +101,73 @@ impl Comm {
         self.run_blocking(std::slice::from_mut(&mut call))
     }
 
+    #[inline(never)]
     pub(super) fn run_blocking(&self, calls: &mut [Call<'_>]) -> Result<()> {
         calls.iter_mut().for_each(|call| call.may_block = true);
-        self.backend.observe(Event::Issuing(calls));
-        self.in_turn(self.run(calls))
+        if self.shared.observed {
+            self.backend.observe(Event::Issuing(calls));
+        }
+        self.in_turn(|| match self.begin(calls)? {
+            [] => Ok(()),
+            [call] if !call.signature().op.is_transfer() => {
+                let _span = self.span(call).entered();
+                self.backend.collective_now(call).map_err(|error| self.fail(error))
+            }
+            calls => block_on(self.pass_on(calls)),
+        })
     }
 
     /// Runs `work` on this thread, after the rank's earlier calls.
-    #[inline]
-    pub(super) fn in_turn<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    #[inline(always)]
+    pub(super) fn in_turn<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         may_block()?;
         let _turn = self.lane.turn();
         let unwinding = Unwinding(self);
-        let result = block_on(work);
+        let result = work();
         std::mem::forget(unwinding);
         result
     }
 
-    /// Runs a call or a group whose turn it is.
-    #[inline]
-    pub(super) async fn run(&self, calls: &mut [Call<'_>]) -> Result<()> {
+    #[inline(always)]
+    fn span(&self, call: &Call<'_>) -> tracing::Span {
+        let Signature { op, site, .. } = call.signature();
+        tracing::debug_span!("call", %op, comm = self.name(), rank = self.rank(), %site)
+    }
+
+    /// Starts a call or a group whose turn it is, and gives the calls that are left for the backend.
+    #[inline(always)]
+    pub(super) fn begin<'c, 'a>(&self, calls: &'c mut [Call<'a>]) -> Result<&'c mut [Call<'a>]> {
         self.usable()?;
-        let Some(first) = calls.first().map(Call::signature) else { return Ok(()) };
-        if self.shared.rehearses.load(Relaxed) {
-            self.backend.observe(Event::Starting(calls));
-            return Ok(());
+        let rehearses = self.shared.rehearses.load(Relaxed);
+        let is_own =
+            |call: &Call<'_>| call.signature().op.is_transfer() && call.signature().peer == self.rank();
+        if !rehearses && calls.iter().any(is_own) {
+            return self.serve_own(calls).map(|others| &mut calls[..others]);
         }
-        let span = tracing::debug_span!("call", op = %first.op, comm = %self.name(), rank = self.rank(), site = %first.site);
-        let is_transfer = first.op.is_transfer();
+        if self.shared.observed && !calls.is_empty() {
+            self.backend.observe(Event::Starting(calls));
+        }
+        Ok(if rehearses { &mut [] } else { calls })
+    }
+
+    pub(super) async fn pass_on(&self, calls: &mut [Call<'_>]) -> Result<()> {
+        let Some(first) = calls.first() else { return Ok(()) };
+        let (span, is_transfer) = (self.span(first), first.signature().op.is_transfer());
         let work = async {
             if is_transfer {
-                let others = self.serve_own(calls)?;
-                return match others {
-                    0 => Ok(()),
-                    _ => self.backend.transfer(&mut calls[..others]).await.map_err(|error| self.fail(error)),
-                };
+                return self.backend.transfer(calls).await;
             }
-            self.backend.observe(Event::Starting(calls));
             for call in calls {
-                self.backend.collective(call).await.map_err(|error| self.fail(error))?;
+                self.backend.collective(call).await?;
             }
             Ok(())
         };
-        tracing::Instrument::instrument(work, span).await
+        tracing::Instrument::instrument(work, span).await.map_err(|error| self.fail(error))
     }
 
     /// Runs the transfers with oneself, moves the others to the front, and counts those.
     fn serve_own(&self, calls: &mut [Call<'_>]) -> Result<usize> {
         let is_own = |call: &Call<'_>| call.signature().peer == self.rank();
-        if !calls.iter().any(is_own) {
-            self.backend.observe(Event::Starting(calls));
-            return Ok(calls.len());
-        }
         calls.sort_by_key(is_own);
         let others = calls.partition_point(|call| !is_own(call));
         let mut own = self.shared.own.lock();

@@ -14,7 +14,7 @@ impl Comm {
     #[track_caller]
     pub fn sequence<T, F: Future<Output = Result<T>>>(&self, steps: impl FnOnce(Comm) -> F) -> Result<T> {
         let inner = self.within(Lane::eager(), Location::caller());
-        self.in_turn(async { steps(inner).await })
+        self.in_turn(|| crate::wait::block_on(steps(inner)))
     }
 
     fn within(&self, lane: std::sync::Arc<Lane>, site: &'static Location<'static>) -> Comm {

@@ -99,19 +99,19 @@ impl<'env> Start<'_, 'env> {
             calls.iter_mut().for_each(|call| call.may_block = comm.lane.blocks());
             comm.backend.observe(Event::Issuing(&calls));
             yield_once().await;
-            let result = guarded(&comm, comm.run(&mut calls)).await;
+            let result = guarded(&comm, async { comm.pass_on(comm.begin(&mut calls)?).await }).await;
             comm.backend.observe(Event::Completing(&calls));
             drop(calls);
             filled.fill(result.map(|()| buffers), on_device.then(|| comm.backend.fence()).flatten());
         });
         // The first poll checks the arguments, on the caller's thread.
         if job.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready() {
-            return Pending::new(slot, 0);
+            return Pending::new(slot, None);
         }
         // SAFETY: only the lifetime changes. `'env` is `'static`, or else `scope` does not return, not even
         // by a panic, before the lane has run and dropped this job.
         let job = unsafe { std::mem::transmute::<BoxFuture<'env, ()>, Job>(job) };
-        Pending::new(slot, self.comm.lane.submit(job, on_device.load(Relaxed)) + 1)
+        Pending::new(slot, Some(self.comm.lane.submit(job, on_device.load(Relaxed))))
     }
 
     /// Starts work that borrows nothing.
@@ -122,7 +122,7 @@ impl<'env> Start<'_, 'env> {
         let (comm, slot) = (self.comm.clone(), Slot::new(&self.comm.lane));
         let filled = slot.clone();
         let job = Box::pin(async move { filled.fill(guarded(&comm, work).await, comm.backend.fence()) });
-        Pending::new(slot, self.comm.lane.submit(job, false) + 1)
+        Pending::new(slot, Some(self.comm.lane.submit(job, false)))
     }
 
     /// Starts [`Comm::split`].

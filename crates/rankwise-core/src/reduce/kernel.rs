@@ -44,6 +44,10 @@ const AVG: u8 = ReduceOp::Avg as u8;
 /// A cache line, which is also the widest vector.
 const LINE: usize = 64;
 
+/// How far ahead inputs are asked for. The processor's own prefetcher stops at each page's end.
+#[cfg(target_arch = "x86_64")]
+const AHEAD: usize = 2048;
+
 pub(super) fn select(dtype: DType, op: ReduceOp, level: Level) -> Kernel {
     macro_rules! kernels {
         ($($dtype:ident $ty:ident $($avg:ident)?),*) => {
@@ -181,6 +185,11 @@ unsafe fn combine<T: Stored, const N: usize, const OP: u8, const LEVEL: u8>(
 #[inline(always)]
 unsafe fn load<T: Stored, const N: usize, const LEVEL: u8>(from: *const u8) -> [T::Wide; N] {
     let mut wide = [T::Wide::zeroed(); N];
+    #[cfg(target_arch = "x86_64")]
+    if N > 1 {
+        // SAFETY: a prefetch accesses no memory.
+        unsafe { x86::_mm_prefetch::<{ x86::_MM_HINT_T0 }>(from.wrapping_add(AHEAD).cast()) };
+    }
     #[cfg(target_arch = "x86_64")]
     if T::F16 && LEVEL >= AVX2 {
         for part in 0..N / 8 {

@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
 use rankwise_core::Error;
 
 use crate::log::Log;
@@ -23,17 +22,20 @@ pub(crate) const TICK: Duration = Duration::from_millis(50);
 /// A call that a lost peer had done its part of gets this long to complete all the same.
 pub(crate) const GRACE: Duration = Duration::from_millis(250);
 
+/// A lock that is seldom contended. Releasing it is a plain store, which saves a small call several percent.
+pub(crate) type QuickLock<T> = spin::mutex::SpinMutex<T, spin::Yield>;
+
 /// The log, which the calling thread writes on every call.
 #[derive(Default)]
 pub(crate) struct SharedLog {
-    log: Mutex<Log>,
+    log: QuickLock<Log>,
     /// The last call that has returned: a store is cheaper than a second lock.
     pub(crate) returned: AtomicU64,
 }
 
 impl SharedLog {
     #[inline]
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Log> {
+    pub(crate) fn lock(&self) -> impl std::ops::DerefMut<Target = Log> {
         let mut log = self.log.lock();
         log.reached.returned = self.returned.load(Acquire);
         log
