@@ -88,6 +88,7 @@ macro_rules! list {
                 an_abort_names_its_rank,
                 a_time_out_names_the_late_rank,
                 survivors_of_an_abort_can_shrink,
+                sharing_works_or_is_refused_on_both_ranks,
                 neighbours_that_disagree_are_named,
                 dropping_an_exchange_fails_its_neighbours,
                 a_faulty_plan_is_refused_on_every_rank;
@@ -137,7 +138,12 @@ pub fn case(name: &str) -> Option<&'static Case> {
 /// # Panics
 /// If the case fails on any rank.
 pub fn simulated(size: usize, case: impl Fn(Comm) -> Checked + Sync) {
-    let outcome = Sim::new(size).record(case);
+    simulated_on(&Sim::new(size), case);
+}
+
+/// As [`simulated`], on a simulation with settings.
+pub fn simulated_on(sim: &Sim, case: impl Fn(Comm) -> Checked + Sync) {
+    let outcome = sim.record(case);
     let failure =
         outcome.results.iter().enumerate().find_map(|(rank, result)| Some((rank, result.as_ref().err()?)));
     if let Some((rank, failure)) = failure {

@@ -25,6 +25,7 @@ pub struct Call<'a> {
     size: usize,
     pub(crate) timeout: Option<Duration>,
     pub(crate) may_block: bool,
+    pub(crate) direct: bool,
     stamp: Option<Stamp>,
     holds: [Option<Box<dyn Hold + 'a>>; 2],
 }
@@ -102,6 +103,7 @@ impl<'a> Call<'a> {
             size,
             timeout: None,
             may_block: false,
+            direct: false,
             stamp: None,
             holds: [None, None],
         }
@@ -211,8 +213,19 @@ impl<'a> Call<'a> {
     }
 
     fn sibling<'b>(&self, signature: Signature, input: Span, output: Span) -> Call<'b> {
-        let Call { rank, size, timeout, may_block, .. } = *self;
-        Call { signature, input, output, rank, size, timeout, may_block, stamp: None, holds: [None, None] }
+        let Call { rank, size, timeout, may_block, direct, .. } = *self;
+        Call {
+            signature,
+            input,
+            output,
+            rank,
+            size,
+            timeout,
+            may_block,
+            direct,
+            stamp: None,
+            holds: [None, None],
+        }
     }
 
     /// A transfer of `span` to or from `peer`, made on behalf of this call.
@@ -283,6 +296,12 @@ impl<'a> Call<'a> {
     /// Whether the thread that polls this call has nothing else to do, so that the backend may block it.
     pub fn may_block(&self) -> bool {
         self.may_block
+    }
+
+    /// Whether this is a transfer of a message. Both its sides then are, and are in the same kind of memory, so
+    /// that a backend may take another way than its usual one.
+    pub fn is_direct(&self) -> bool {
+        self.direct
     }
 
     /// Fails unless this is a collective that was checked for this rank and size. A backend that uses

@@ -4,10 +4,29 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::{Call, Device, Error, Fault, HostMemory, Identity, Result, Signature, derive, printable};
+use crate::{
+    Call, Device, Distance, Error, Fault, HostMemory, Identity, Result, Signature, Span, derive, printable,
+};
 
 /// Waits until the device has done the calls that were issued before the fence was made.
 pub type Fence = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// A peer's memory, and what keeps it mapped.
+pub struct Imported(pub(crate) Span, pub(crate) Box<dyn Send + Sync>);
+
+#[allow(unsafe_code)]
+impl Imported {
+    /// # Safety
+    /// `span` is readable while `keep` lives.
+    pub unsafe fn new(span: Span, keep: impl Send + Sync + 'static) -> Imported {
+        Imported(span, Box::new(keep))
+    }
+
+    /// The memory, and what must live as long as that is used.
+    pub fn into_parts(self) -> (Span, Box<dyn Send + Sync>) {
+        (self.0, self.1)
+    }
+}
 
 /// A call that [`Comm`](crate::Comm) did not pass on.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -97,6 +116,31 @@ pub trait Communicator: Send + Sync + 'static {
     /// on a thread of the rank's own. If not, they are polled by whoever wakes them.
     fn blocks(&self) -> bool {
         true
+    }
+
+    /// Whether a call on device memory returns without waiting for other ranks, so that a non-blocking one can
+    /// be issued from the caller's thread.
+    fn enqueues(&self) -> bool {
+        false
+    }
+
+    /// Where the world rank `peer` is.
+    fn distance(&self, peer: usize) -> Distance {
+        let _ = peer;
+        Distance::Remote
+    }
+
+    /// What another process of this host needs to [`import`](Self::import) `span`; `None` if all ranks are in
+    /// this one after all.
+    fn export(&self, span: Span) -> Result<Option<Vec<u8>>, Fault> {
+        let _ = span;
+        Err(Fault::unexportable())
+    }
+
+    /// Maps `len` bytes that a peer has exported.
+    fn import(&self, ticket: &[u8], len: usize, on_device: bool) -> Result<Imported> {
+        let _ = (ticket, len, on_device);
+        Err(Error::Unsupported(Fault::unexportable().cause))
     }
 
     /// Zeroed host memory of the kind that this backend moves fastest.

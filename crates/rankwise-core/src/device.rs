@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use crate::{Buffer, BufferMut, Error, Loan, LoanMut, Memory, Result, Span};
+use crate::{Buffer, BufferMut, Error, HostMemory, Loan, LoanMut, Memory, Result, Span};
 
 /// The runtime that a device belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,10 +55,23 @@ pub unsafe trait Device: Any + Send + Sync {
     /// The address of `bytes` zeroed bytes, where `bytes` is not 0.
     fn alloc(&self, bytes: usize) -> Result<*mut u8>;
 
+    /// As [`alloc`](Self::alloc), for memory that other processes can map. It need not be zeroed.
+    fn alloc_shareable(&self, bytes: usize) -> Result<*mut u8> {
+        self.alloc(bytes)
+    }
+
+    /// Zeroed memory that both the host and this device reach: pinned, or else managed.
+    fn alloc_mapped(&self, bytes: usize, managed: bool) -> Result<HostMemory>;
+
+    /// What has moved so far.
+    fn traffic(&self) -> Traffic {
+        Traffic::default()
+    }
+
     /// Frees memory, in stream order.
     ///
     /// # Safety
-    /// `span` is the whole of one result of `alloc`, and is not used again.
+    /// `span` is the whole of one result of `alloc` or `alloc_shareable`, and is not used again.
     unsafe fn free(&self, span: Span);
 
     /// Copies in stream order. Either side may be on the host.
@@ -87,6 +100,18 @@ pub unsafe trait Device: Any + Send + Sync {
     }
 }
 
+/// The bytes of device memory that a rank's calls and copies have moved, by their way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Copied to or from the host.
+    pub through_host: u64,
+    /// Copied straight into the memory of another process.
+    pub pushed: u64,
+    /// Sent through the vendor's library, in transfers.
+    pub by_library: u64,
+}
+
 /// Work that [`Device::capture`] has recorded.
 pub trait Graph: Send + Sync {
     /// Puts the work on the stream.
@@ -107,8 +132,20 @@ pub struct DeviceBuffer<T> {
 impl<T: Pod> DeviceBuffer<T> {
     /// `len` zeroed elements on `device`.
     pub fn zeroed(device: Arc<dyn Device>, len: usize) -> Result<Self> {
+        Self::allocated(device, len, <dyn Device>::alloc)
+    }
+
+    pub(crate) fn shareable(device: Arc<dyn Device>, len: usize) -> Result<Self> {
+        Self::allocated(device, len, <dyn Device>::alloc_shareable)
+    }
+
+    fn allocated(
+        device: Arc<dyn Device>,
+        len: usize,
+        alloc: fn(&dyn Device, usize) -> Result<*mut u8>,
+    ) -> Result<Self> {
         let bytes = len.saturating_mul(size_of::<T>());
-        let ptr = if bytes == 0 { Span::EMPTY.ptr } else { device.alloc(bytes)? };
+        let ptr = if bytes == 0 { Span::EMPTY.ptr } else { alloc(&*device, bytes)? };
         let span = Span { ptr, len: bytes, memory: Memory::Device(device.id()) };
         Ok(DeviceBuffer { span, device, elements: PhantomData })
     }

@@ -1,14 +1,16 @@
 //! Host memory that a backend hands out.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
+use parking_lot::Mutex;
 
 use crate::buffer::Hold;
-use crate::{Error, Result, Span};
+use crate::{Error, Memory, MemoryKind, Result, Span};
 
 /// Zeroed host memory from [`Communicator::alloc`](crate::Communicator::alloc).
 pub struct HostMemory {
@@ -45,14 +47,35 @@ pub struct HostBuffer<T> {
     elements: PhantomData<T>,
 }
 
+/// The ends and the kinds of all host buffers, by their starts.
+static BUFFERS: Mutex<BTreeMap<usize, (usize, MemoryKind)>> = Mutex::new(BTreeMap::new());
+
+impl MemoryKind {
+    /// The kind of memory that `span` is in.
+    pub fn of(span: Span) -> MemoryKind {
+        match (span.memory, BUFFERS.lock().range(..=span.ptr.addr()).next_back()) {
+            (Memory::Device(_), _) => MemoryKind::Device,
+            (_, Some((_, &(end, kind)))) if span.ptr.addr() + span.len <= end => kind,
+            _ => MemoryKind::Host,
+        }
+    }
+}
+
+impl<T> Drop for HostBuffer<T> {
+    fn drop(&mut self) {
+        BUFFERS.lock().remove(&self.memory.span.ptr.addr());
+    }
+}
+
 impl<T: Pod> HostBuffer<T> {
-    pub(crate) fn new(memory: HostMemory, len: usize) -> Result<Self> {
+    pub(crate) fn new(memory: HostMemory, len: usize, kind: MemoryKind) -> Result<Self> {
         if !memory.span.ptr.cast::<T>().is_aligned() || memory.span.len / size_of::<T>().max(1) < len {
             return Err(Error::Unsupported(format!(
                 "alloc aligns memory to {} bytes, too few for this type; use a Vec",
                 HostMemory::ALIGN
             )));
         }
+        BUFFERS.lock().insert(memory.span.ptr.addr(), (memory.span.ptr.addr() + memory.span.len, kind));
         Ok(HostBuffer { memory, len, elements: PhantomData })
     }
 }

@@ -180,6 +180,14 @@ impl Fault {
         Fault::new("a group mixes transfers and collectives", "put the collectives in a group of their own")
     }
 
+    /// Memory is of a kind that can be mapped, but not this memory or not on this backend.
+    pub fn unexportable() -> Fault {
+        Fault::new(
+            "this memory cannot be exported here",
+            "use Comm::alloc on shm or a GPU backend, Comm::alloc_shareable, or send",
+        )
+    }
+
     /// A rank has finished with a message to itself still queued.
     pub fn leak() -> Fault {
         Fault::new(

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::{Call, Communicator, Device, Error, Event, Fence, HostMemory, Identity, Op, Result};
+use crate::{
+    Call, Communicator, Device, Distance, Error, Event, Fault, Fence, HostMemory, Identity, Imported, Op,
+    Result, Span,
+};
 
 macro_rules! wrapper {
     ($($method:ident $op:ident),*) => {
@@ -92,6 +95,22 @@ impl Communicator for Wrapped {
 
     fn blocks(&self) -> bool {
         self.inner.blocks()
+    }
+
+    fn enqueues(&self) -> bool {
+        self.inner.enqueues()
+    }
+
+    fn distance(&self, peer: usize) -> Distance {
+        self.inner.distance(peer)
+    }
+
+    fn export(&self, span: Span) -> Result<Option<Vec<u8>>, Fault> {
+        self.inner.export(span)
+    }
+
+    fn import(&self, ticket: &[u8], len: usize, on_device: bool) -> Result<Imported> {
+        self.inner.import(ticket, len, on_device)
     }
 
     fn alloc(&self, bytes: usize) -> Result<HostMemory> {

@@ -1,16 +1,16 @@
 //! Messages between two ranks, and serde values among all.
 
-use rankwise_core::{Comm, Error, Pending, Result, Start};
+use rankwise_core::{Buffer, Comm, Error, Mover, Pending, Result, Start};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::Message;
 use crate::wire::{self, LARGEST_METADATA, LAST, Route};
+use crate::{Frame, Mapping, Message, Shared};
 
 /// Stands for the length of a value that could not be serialised, so that all members fail together.
 const NO_VALUE: u64 = u64::MAX;
 
-fn check_peer(comm: &Comm, peer: usize) -> Result<()> {
+pub(crate) fn check_peer(comm: &Comm, peer: usize) -> Result<()> {
     let out_of_range = || {
         Error::Invalid(format!(
             "peer {peer} is out of range for {} members, on \"{}\"",
@@ -21,7 +21,7 @@ fn check_peer(comm: &Comm, peer: usize) -> Result<()> {
     (peer < comm.size()).then_some(()).ok_or_else(out_of_range)
 }
 
-async fn send(comm: Comm, message: Message, peer: usize) -> Result<()> {
+pub(crate) async fn send(comm: Comm, message: Message, peer: usize) -> Result<()> {
     if peer == comm.rank() {
         return comm.send_to_self(message);
     }
@@ -31,7 +31,7 @@ async fn send(comm: Comm, message: Message, peer: usize) -> Result<()> {
         .map(drop)
 }
 
-async fn recv(comm: Comm, peer: usize) -> Result<Message> {
+pub(crate) async fn recv(comm: Comm, peer: usize) -> Result<Message> {
     if peer == comm.rank() {
         return comm.recv_from_self();
     }
@@ -141,6 +141,15 @@ pub trait Exchange {
 
     /// Every member's `value`, in rank order. Every member must make this call.
     fn all_gather_value<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>>;
+
+    /// Lets `peer`, which must call [`map`](Self::map), read `buffer` where it is.
+    ///
+    /// # Errors
+    /// On both ranks, before any handle is exchanged, if the reader cannot map that memory from where it is.
+    fn share(&self, buffer: impl Buffer + Send + Sync + 'static, peer: usize) -> Result<Shared>;
+
+    /// Maps what `peer` shares, for `reader` to read.
+    fn map(&self, peer: usize, reader: Mover) -> Result<Mapping>;
 }
 
 impl Exchange for Comm {
@@ -166,6 +175,16 @@ impl Exchange for Comm {
     #[track_caller]
     fn all_gather_value<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
         self.sequence(|comm| gather(comm, encode(value), None))
+    }
+
+    #[track_caller]
+    fn share(&self, buffer: impl Buffer + Send + Sync + 'static, peer: usize) -> Result<Shared> {
+        Shared::new(self, Frame::new(buffer), peer)
+    }
+
+    #[track_caller]
+    fn map(&self, peer: usize, reader: Mover) -> Result<Mapping> {
+        Mapping::new(self, peer, reader)
     }
 }
 

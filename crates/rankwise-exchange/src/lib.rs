@@ -6,6 +6,7 @@ mod block;
 mod calls;
 mod message;
 mod plan;
+mod share;
 mod sparse;
 #[cfg(feature = "arrow")]
 mod table;
@@ -14,6 +15,7 @@ mod wire;
 pub use calls::{Exchange, StartExchange};
 pub use message::{Frame, Message};
 pub use plan::Plan;
+pub use share::{Mapping, Shared};
 pub use sparse::SparseAllToAll;
 #[cfg(feature = "arrow")]
 pub use table::{Column, Table};

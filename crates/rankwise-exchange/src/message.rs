@@ -37,6 +37,16 @@ impl Frame {
         Frame { owner: Arc::new(buffer), range: 0..len, dtype: DType::of::<B::Elem>(), memory }
     }
 
+    /// The frame of the bytes `range` of this one, which shares its buffer.
+    ///
+    /// # Panics
+    /// If `range` is out of bounds.
+    #[must_use]
+    pub fn slice(&self, range: Range<usize>) -> Frame {
+        assert!(range.start <= range.end && range.end <= self.len(), "{range:?} is not within {self:?}");
+        Frame { range: self.range.start + range.start..self.range.start + range.end, ..self.clone() }
+    }
+
     /// The length in bytes.
     pub fn len(&self) -> usize {
         self.range.len()
@@ -65,6 +75,11 @@ impl Frame {
     /// The buffer that it was made of, if that is a `B`: so for a message to oneself.
     pub fn downcast_ref<B: Any>(&self) -> Option<&B> {
         (&*self.owner as &dyn Any).downcast_ref()
+    }
+
+    /// That buffer, to change it again, unless it is no `B` or a clone of this frame lives.
+    pub fn into_buffer<B: Any + Send + Sync>(self) -> Option<B> {
+        Arc::into_inner((self.owner as Arc<dyn Any + Send + Sync>).downcast().ok()?)
     }
 
     fn cast<'a, T: Pod>(&self, bytes: &'a [u8]) -> Result<&'a [T]> {

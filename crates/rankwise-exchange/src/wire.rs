@@ -163,7 +163,7 @@ fn read_manifest(
                     index,
                     route.incoming.len(),
                     number,
-                    Landing::Device(comm.alloc_device(len as usize)?),
+                    Landing::Device(comm.alloc_shareable(len as usize)?),
                 )),
             }
             message.frames.push(Frame {
@@ -194,7 +194,7 @@ async fn run(comm: &Comm, mut routes: Vec<Route>) -> Result<Vec<Route>> {
         )
     };
     let headers: Vec<_> = routes.iter().zip(&manifests).map(header).collect();
-    let headers = comm.label("message header").start().group(headers, |group, headers| {
+    let headers = comm.label("message header").direct().start().group(headers, |group, headers| {
         for (peer, outgoing, incoming) in headers {
             outgoing.iter().for_each(|header| group.send(header, *peer));
             incoming.iter_mut().for_each(|header| group.recv(header, *peer));
@@ -218,7 +218,7 @@ async fn run(comm: &Comm, mut routes: Vec<Route>) -> Result<Vec<Route>> {
             _ => route.outgoing.clear(),
         }
     }
-    let pairs = comm.label("message manifest").start().group(pairs, |group, pairs| {
+    let pairs = comm.label("message manifest").direct().start().group(pairs, |group, pairs| {
         for (_, peer, outgoing, incoming) in pairs {
             (!outgoing.bytes().is_empty()).then(|| group.send(outgoing, *peer));
             (!incoming.bytes().is_empty()).then(|| group.recv(incoming, *peer));
@@ -229,15 +229,16 @@ async fn run(comm: &Comm, mut routes: Vec<Route>) -> Result<Vec<Route>> {
     for (index, _, _, manifest) in pairs.await? {
         read_manifest(comm, manifest, (index, &mut routes[index]), &mut awaited)?;
     }
-    let frames = comm.label("message frame").start().group((routes, awaited), |group, (routes, awaited)| {
-        routes.iter().for_each(|route| {
-            route.outgoing.iter().flat_map(apart).for_each(|frame| group.send(frame, route.peer))
+    let frames =
+        comm.label("message frame").direct().start().group((routes, awaited), |group, (routes, awaited)| {
+            routes.iter().for_each(|route| {
+                route.outgoing.iter().flat_map(apart).for_each(|frame| group.send(frame, route.peer))
+            });
+            awaited.iter_mut().for_each(|(index, _, _, landing)| match landing {
+                Landing::Host(block) => group.recv(block, routes[*index].peer),
+                Landing::Device(buffer) => group.recv(buffer, routes[*index].peer),
+            });
         });
-        awaited.iter_mut().for_each(|(index, _, _, landing)| match landing {
-            Landing::Host(block) => group.recv(block, routes[*index].peer),
-            Landing::Device(buffer) => group.recv(buffer, routes[*index].peer),
-        });
-    });
 
     let (mut routes, awaited) = frames.await?;
     for (index, message, number, landing) in awaited {

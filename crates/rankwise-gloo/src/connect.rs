@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use gloo_sys::{Device, Gather, Mesh, SharedPtr};
 use parking_lot::Mutex;
-use rankwise_core::{Error, HostMemory, Result};
+use rankwise_core::{Error, HostMemory, Imported, Result, Span};
 use rankwise_shm::Shm;
 use rankwise_watch::{Connector, Setup, Transport};
 
@@ -19,14 +19,16 @@ use crate::mesh::Flat;
 pub struct Gloo {
     device: Mutex<Option<SharedPtr<Device>>>,
     /// Used between the ranks of a host in a job of several, unless `RANKWISE_SHM` is 0.
-    shm: Option<Shm>,
+    shm: Shm,
+    uses_shm: bool,
 }
 
 impl Default for Gloo {
     fn default() -> Gloo {
         Gloo {
             device: Mutex::new(None),
-            shm: std::env::var_os("RANKWISE_SHM").is_none_or(|value| value != "0").then(Shm::default),
+            shm: Shm::default(),
+            uses_shm: std::env::var_os("RANKWISE_SHM").is_none_or(|value| value != "0"),
         }
     }
 }
@@ -91,13 +93,21 @@ fn connect(mesh: &Mesh, setup: &Setup<'_>) -> Result<()> {
 
 impl Connector for Gloo {
     fn connect(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {
-        match self.shm.as_ref().filter(|_| setup.ip().is_some()) {
-            Some(shm) => Layered::connect(self, shm, setup),
-            None => Ok(Box::new(self.flat(setup)?)),
+        match self.uses_shm && setup.ip().is_some() {
+            true => Layered::connect(self, &self.shm, setup),
+            false => Ok(Box::new(self.flat(setup)?)),
         }
     }
 
     fn alloc(&self, bytes: usize) -> Result<HostMemory> {
-        self.shm.as_ref().map_or_else(|| HostMemory::zeroed(bytes), |shm| shm.alloc(bytes))
+        self.shm.alloc(bytes)
+    }
+
+    fn export(&self, span: Span) -> Option<Vec<u8>> {
+        self.shm.export(span)
+    }
+
+    fn import(&self, ticket: &[u8], len: usize, on_device: bool) -> Result<Imported> {
+        self.shm.import(ticket, len, on_device)
     }
 }

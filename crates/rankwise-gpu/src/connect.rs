@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nccl_sys::{Config, Library, UniqueId};
 use parking_lot::Mutex;
-use rankwise_core::{Device, Error, Result};
+use rankwise_core::{Device, Error, HostMemory, Imported, Memory, Result, Span};
 use rankwise_watch::{Connector, Setup, Transport};
 
 use crate::handle::{Communicator, Vendor};
@@ -31,7 +31,10 @@ impl Gpu {
     /// The backend of `library`, on the device and stream of `runtime`.
     pub fn new(library: &'static Library, runtime: impl Runtime) -> Gpu {
         let stream = Stream::new(runtime);
-        Gpu { device: stream.clone(), vendor: Arc::new(Vendor { library, stream, ending: Mutex::default() }) }
+        Gpu {
+            device: stream.clone(),
+            vendor: Arc::new(Vendor { library, stream, shm: Default::default(), ending: Mutex::default() }),
+        }
     }
 
     /// Fails if two members are on one GPU, unless the library is to take them for different hosts.
@@ -101,11 +104,34 @@ impl Connector for Gpu {
             })
         };
         start_apart(&communicator, || setup.check(), start)?;
-        Ok(Box::new(OnGpu::new(communicator, setup.identity().clone())))
+        Ok(Box::new(OnGpu::new(communicator, setup)?))
     }
 
     fn compares(&self) -> bool {
         false
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<HostMemory> {
+        self.vendor.shm.alloc(bytes)
+    }
+
+    fn export(&self, span: Span) -> Option<Vec<u8>> {
+        match span.memory {
+            Memory::Host => self.vendor.shm.export(span),
+            _ => self.vendor.stream.pool.lock().export(span).map(|ticket| bytemuck::bytes_of(&ticket).into()),
+        }
+    }
+
+    fn import(&self, ticket: &[u8], len: usize, on_device: bool) -> Result<Imported> {
+        let (Ok(ticket), true, stream) =
+            (bytemuck::try_pod_read_unaligned(ticket), on_device, &self.vendor.stream)
+        else {
+            return self.vendor.shm.import(ticket, len, false);
+        };
+        let ptr =
+            stream.runtime.bind().and_then(|()| stream.pool.lock().import(&*stream.runtime, ticket, len))?;
+        // SAFETY: the pool has checked the length, and keeps the mapping as long as the stream lives.
+        Ok(unsafe { Imported::new(Span { ptr, len, memory: Memory::Device(stream.id()) }, stream.clone()) })
     }
 
     fn device(&self) -> Option<&Arc<dyn Device>> {

@@ -22,6 +22,8 @@ const END_PATIENCE: Duration = Duration::from_secs(5);
 pub(crate) struct Vendor {
     pub(crate) library: &'static Library,
     pub(crate) stream: Arc<Stream>,
+    /// For messages, in a job on one host.
+    pub(crate) shm: rankwise_shm::Shm,
     /// The threads that end communicators, and how many are still open.
     pub(crate) ending: Mutex<(Vec<JoinHandle<()>>, usize)>,
 }
@@ -152,11 +154,13 @@ impl Drop for Open {
     }
 }
 
-pub(crate) struct Watcher(pub(crate) Arc<Communicator>);
+/// With the monitor of the shared memory beside the communicator.
+pub(crate) struct Watcher(pub(crate) Arc<Communicator>, pub(crate) Option<Arc<dyn Monitor>>);
 
 impl Monitor for Watcher {
     fn interrupt(&self) {
         self.0.end(true);
+        self.1.iter().for_each(|shm| shm.interrupt());
     }
 
     fn finished(&self) -> Result<u64> {

@@ -7,8 +7,10 @@
 
 mod average;
 mod connect;
+mod direct;
 mod handle;
 mod launch;
+mod pool;
 mod runtime;
 mod stream;
 mod transport;

@@ -44,6 +44,19 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     /// Copies between any two kinds of memory.
     unsafe fn copy(&self, from: Span, to: Span) -> Result<()>;
 
+    /// Allocates memory that other processes can map, and gives its handle too.
+    fn alloc_exportable(&self, bytes: usize) -> Result<(*mut u8, [u64; 8])>;
+    /// Frees that, or managed memory.
+    unsafe fn free_exportable(&self, ptr: *mut u8);
+    /// Maps the memory of another process's handle, and gives its length too.
+    fn open(&self, handle: [u64; 8]) -> Result<(*mut u8, usize)>;
+    /// Unmaps it.
+    unsafe fn close(&self, ptr: *mut u8);
+    /// Allocates pinned host memory, or else managed memory.
+    fn alloc_mapped(&self, bytes: usize, managed: bool) -> Result<*mut u8>;
+    /// Frees pinned memory.
+    unsafe fn free_pinned(&self, ptr: *mut u8);
+
     /// Makes an event that keeps no time.
     fn new_event(&self) -> Result<Handle>;
     /// Records `event` on `stream`, which is on this device.

@@ -5,8 +5,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rankwise_core::{Device, DeviceId, Graph, Memory, Result, Span};
+use rankwise_core::{Device, DeviceId, Graph, HostMemory, Memory, Result, Span, Traffic};
 
+use crate::pool::Pool;
 use crate::{Handle, Runtime};
 
 /// A ticket is the number of an event on the stream, from 1.
@@ -22,12 +23,19 @@ struct Tickets {
 pub struct Stream {
     pub(crate) runtime: Arc<dyn Runtime>,
     tickets: Mutex<Tickets>,
+    pub(crate) pool: Mutex<Pool>,
+    pub(crate) traffic: Mutex<Traffic>,
 }
 
 impl Stream {
     /// The device and stream of `runtime`.
     pub fn new(runtime: impl Runtime) -> Arc<Stream> {
-        Arc::new(Stream { runtime: Arc::new(runtime), tickets: Mutex::default() })
+        Arc::new(Stream {
+            runtime: Arc::new(runtime),
+            tickets: Mutex::default(),
+            pool: Mutex::default(),
+            traffic: Mutex::default(),
+        })
     }
 
     fn bound(&self) -> Result<&dyn Runtime> {
@@ -74,11 +82,28 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         let Tickets { open, spare, .. } = self.tickets.get_mut();
-        // SAFETY: the events are this runtime's, and are not used again.
-        open.iter()
-            .chain(&*spare)
-            .filter(|_| self.runtime.bind().is_ok())
-            .for_each(|&event| unsafe { self.runtime.destroy_event(event) });
+        if self.runtime.bind().is_ok() {
+            // SAFETY: all is this runtime's, and whatever could use it again holds this stream.
+            unsafe {
+                open.iter().chain(&*spare).for_each(|&event| self.runtime.destroy_event(event));
+                self.pool.get_mut().release(&*self.runtime);
+            }
+        }
+    }
+}
+
+/// Pinned or managed memory.
+struct Mapped(Arc<dyn Runtime>, Span, bool);
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        let Mapped(runtime, span, managed) = self;
+        if runtime.bind().is_ok() {
+            // SAFETY: the memory is this runtime's, and is not used again.
+            unsafe {
+                if *managed { runtime.free_exportable(span.ptr) } else { runtime.free_pinned(span.ptr) }
+            }
+        }
     }
 }
 
@@ -111,7 +136,31 @@ unsafe impl Device for Stream {
             .map(|()| ptr)
     }
 
+    fn alloc_shareable(&self, bytes: usize) -> Result<*mut u8> {
+        self.pool.lock().alloc(self.bound()?, bytes)
+    }
+
+    fn alloc_mapped(&self, bytes: usize, managed: bool) -> Result<HostMemory> {
+        let span = Span {
+            ptr: self.bound()?.alloc_mapped(bytes.max(1), managed)?,
+            len: bytes,
+            memory: Memory::Host,
+        };
+        // SAFETY: the memory has just been allocated, the host can write it, and `Mapped` frees it.
+        unsafe {
+            span.ptr.write_bytes(0, bytes);
+            Ok(HostMemory::from_raw(span, Mapped(self.runtime.clone(), span, managed)))
+        }
+    }
+
+    fn traffic(&self) -> Traffic {
+        *self.traffic.lock()
+    }
+
     unsafe fn free(&self, span: Span) {
+        if self.pool.lock().free(span) {
+            return;
+        }
         // SAFETY: by the caller's promise. Only a broken device fails here, and it fails the next call too.
         let _ = self.bound().and_then(|runtime| unsafe { runtime.free(span.ptr) });
     }
@@ -119,7 +168,11 @@ unsafe impl Device for Stream {
     unsafe fn copy(&self, from: Span, to: Span) -> Result<()> {
         // SAFETY: by the caller's promise, and this waits before host memory can go.
         unsafe { self.bound()?.copy(from, to) }?;
-        if [from.memory, to.memory].contains(&Memory::Host) { self.runtime.synchronize() } else { Ok(()) }
+        if ![from.memory, to.memory].contains(&Memory::Host) {
+            return Ok(());
+        }
+        self.traffic.lock().through_host += from.len as u64;
+        self.runtime.synchronize()
     }
 
     fn follow(&self, other: &dyn Device) -> Result<()> {

@@ -9,11 +9,11 @@ use nccl_sys::{NO_COLOR, SCALAR_HOST_IMMEDIATE};
 use rankwise_core::{
     Call, DType, Device, DeviceBuffer, Error, Identity, Memory, Op, ReduceOp, Result, Signature, Span, derive,
 };
-use rankwise_watch::{Flight, Monitor, Setup, Transport};
+use rankwise_watch::{Connector, Flight, Monitor, Setup, Transport};
 
 use crate::connect::start_apart;
 use crate::handle::{Communicator, Open, Watcher};
-use crate::{Stream, average, launch};
+use crate::{Stream, average, direct, launch};
 
 /// The calls that may be on the stream at once. The driver's own queue is longer, and a thread that waits
 /// for room in that cannot be interrupted.
@@ -23,6 +23,8 @@ pub(crate) struct OnGpu {
     open: Open,
     stream: Arc<Stream>,
     identity: Identity,
+    /// In a job on one host.
+    shm: Option<Box<dyn Transport>>,
     /// The kinds of call that have been made: each operation by its peer, or by its size to a factor of two.
     known: HashSet<(Op, usize)>,
     last_kind: Option<(Op, usize)>,
@@ -39,21 +41,33 @@ struct Staging {
 }
 
 impl OnGpu {
-    pub(crate) fn new(communicator: Arc<Communicator>, identity: Identity) -> OnGpu {
-        let stream = communicator.vendor.stream.clone();
-        OnGpu {
-            open: Open::new(communicator),
+    pub(crate) fn new(communicator: Arc<Communicator>, setup: &Setup<'_>) -> Result<OnGpu> {
+        let (open, identity) = (Open::new(communicator), setup.identity().clone());
+        let (stream, shm) = (
+            open.0.vendor.stream.clone(),
+            setup.ip().is_none().then(|| open.0.vendor.shm.connect(setup)).transpose()?,
+        );
+        Ok(OnGpu {
+            open,
             stream,
             identity,
+            shm,
             known: HashSet::new(),
             last_kind: None,
             means: HashMap::new(),
-        }
+        })
+    }
+
+    fn goes_direct(&self, calls: &[Call<'_>]) -> bool {
+        let is_here =
+            |call: &Call<'_>| [Memory::Host, Memory::Device(self.stream.id())].contains(&call.memory());
+        self.shm.is_some()
+            && calls.iter().all(|call| call.is_direct() && call.signature().op.is_transfer() && is_here(call))
     }
 
     /// Polls the device until `is_enough` of its tickets are finished.
     fn wait(&self, is_enough: impl Fn(u64) -> bool) -> Result<()> {
-        let (start, watcher) = (Instant::now(), Watcher(self.open.0.clone()));
+        let (start, watcher) = (Instant::now(), Watcher(self.open.0.clone(), None));
         while !is_enough(watcher.finished()?) {
             match start.elapsed() {
                 waited if waited < Duration::from_millis(2) => std::thread::yield_now(),
@@ -199,12 +213,31 @@ impl Transport for OnGpu {
     fn transfer(&mut self, calls: &mut [Call<'_>]) -> Result<Flight> {
         self.stream.runtime.bind()?;
         let (mut staging, mut transfers) = (Staging::default(), Vec::new());
-        for call in calls {
+        let is_direct = self.goes_direct(calls);
+        for call in &*calls {
             call.is_transfer_of(&self.identity)?;
-            let (Signature { op, peer, .. }, (input, output)) =
-                (call.signature(), self.on_device(call, &mut staging)?);
+            let (Signature { op, peer, .. }, (input, output)) = (
+                call.signature(),
+                if is_direct { call.spans() } else { self.on_device(call, &mut staging)? },
+            );
             transfers.push((*op, *peer, if *op == Op::Send { input } else { output }));
         }
+        if let Some((call, mut shm)) =
+            calls.first().filter(|_| is_direct).and_then(|call| Some((call, self.shm.take()?)))
+        {
+            // SAFETY: the calls were checked, and their spans are on the host or on this device.
+            let left = unsafe { direct::run(&mut *shm, &self.stream, call, transfers, || self.drain()) };
+            self.shm = Some(shm);
+            transfers = left?;
+            if transfers.is_empty() {
+                return Ok(Flight::Done);
+            }
+        }
+        self.stream.traffic.lock().by_library += transfers
+            .iter()
+            .filter(|(op, ..)| *op == Op::Send)
+            .map(|(.., span)| span.len as u64)
+            .sum::<u64>();
         // SAFETY: the calls were checked, and their spans are on this device.
         unsafe { self.launch_transfers(transfers.into_iter()) }?;
         self.land(staging)
@@ -213,17 +246,20 @@ impl Transport for OnGpu {
     /// The library connects ranks inside the first call of a kind, and waits there for all of them. So such
     /// a call starts only once all have come to it.
     fn needs_agreement(&mut self, calls: &[Call<'_>]) -> bool {
-        calls.iter().fold(false, |needs, call| {
-            let Signature { op, peer, count, dtype, .. } = *call.signature();
-            let kind =
-                (op, if op.is_transfer() { peer } else { (count * dtype.size()).leading_zeros() as usize });
-            let is_new = self.last_kind.replace(kind) != Some(kind) && self.known.insert(kind);
-            needs | is_new | op.has_counts() | (call.memory() == Memory::Host)
-        })
+        !self.goes_direct(calls)
+            && calls.iter().fold(false, |needs, call| {
+                let Signature { op, peer, count, dtype, .. } = *call.signature();
+                let kind = (
+                    op,
+                    if op.is_transfer() { peer } else { (count * dtype.size()).leading_zeros() as usize },
+                );
+                let is_new = self.last_kind.replace(kind) != Some(kind) && self.known.insert(kind);
+                needs | is_new | op.has_counts() | (call.memory() == Memory::Host)
+            })
     }
 
     fn monitor(&self) -> Arc<dyn Monitor> {
-        Arc::new(Watcher(self.open.0.clone()))
+        Arc::new(Watcher(self.open.0.clone(), self.shm.as_ref().map(|shm| shm.monitor())))
     }
 
     fn split(&mut self, child: Option<(usize, &Setup<'_>)>) -> Result<Option<Box<dyn Transport>>> {
@@ -243,6 +279,6 @@ impl Transport for OnGpu {
             || self.open.0.go_on().and_then(|()| child.map_or(Ok(()), |(_, setup)| setup.check())),
             start,
         )?;
-        Ok(child.map(|(_, setup)| Box::new(OnGpu::new(communicator, setup.identity().clone())) as _))
+        child.map(|(_, setup)| Ok(Box::new(OnGpu::new(communicator, setup)?) as _)).transpose()
     }
 }

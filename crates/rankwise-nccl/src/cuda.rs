@@ -109,6 +109,57 @@ unsafe impl Runtime for Cuda {
         check(unsafe { sys::cuMemcpyAsync(to.ptr as u64, from.ptr as u64, from.len, self.0.cu_stream()) })
     }
 
+    fn alloc_exportable(&self, bytes: usize) -> Result<(*mut u8, [u64; 8])> {
+        let mut handle = [0u64; 8];
+        // SAFETY: a handle has 64 bytes.
+        unsafe {
+            let address = result::malloc_sync(bytes).map_err(failed)?;
+            check(sys::cuIpcGetMemHandle(handle.as_mut_ptr().cast(), address))
+                .map(|()| (address as *mut u8, handle))
+        }
+    }
+
+    unsafe fn free_exportable(&self, ptr: *mut u8) {
+        // SAFETY: by the caller's promise.
+        unsafe { sys::cuMemFree_v2(ptr as u64) };
+    }
+
+    fn open(&self, handle: [u64; 8]) -> Result<(*mut u8, usize)> {
+        let (mut address, mut len, lazy) =
+            (0, 0, sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
+        // SAFETY: a handle is 64 bytes of any value, which the driver checks.
+        unsafe {
+            check(sys::cuIpcOpenMemHandle_v2(
+                &mut address,
+                std::mem::transmute::<[u64; 8], sys::CUipcMemHandle>(handle),
+                lazy,
+            ))?;
+            check(sys::cuMemGetAddressRange_v2(&mut 0, &mut len, address)).map(|()| (address as *mut u8, len))
+        }
+    }
+
+    unsafe fn close(&self, ptr: *mut u8) {
+        // SAFETY: by the caller's promise.
+        unsafe { sys::cuIpcCloseMemHandle(ptr as u64) };
+    }
+
+    fn alloc_mapped(&self, bytes: usize, managed: bool) -> Result<*mut u8> {
+        // SAFETY: allocating touches nothing.
+        unsafe {
+            match managed {
+                true => result::malloc_managed(bytes, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL)
+                    .map(|address| address as *mut u8),
+                false => result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_PORTABLE).map(|ptr| ptr.cast()),
+            }
+        }
+        .map_err(failed)
+    }
+
+    unsafe fn free_pinned(&self, ptr: *mut u8) {
+        // SAFETY: by the caller's promise.
+        unsafe { sys::cuMemFreeHost(ptr.cast()) };
+    }
+
     fn new_event(&self) -> Result<Handle> {
         result::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING)
             .map(|event| Handle(event.cast()))

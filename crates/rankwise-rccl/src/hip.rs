@@ -107,6 +107,41 @@ unsafe impl Runtime for HipStream {
         )
     }
 
+    fn alloc_exportable(&self, bytes: usize) -> Result<(*mut u8, [u64; 8])> {
+        let (mut ptr, mut handle) = (null_mut(), sys::IpcHandle([0; 8]));
+        hip!(self.hip, Malloc(&mut ptr, bytes))?;
+        hip!(self.hip, IpcGetMemHandle(&mut handle, ptr)).map(|()| (ptr.cast(), handle.0))
+    }
+
+    unsafe fn free_exportable(&self, ptr: *mut u8) {
+        drop(hip!(self.hip, Free(ptr.cast())));
+    }
+
+    fn open(&self, handle: [u64; 8]) -> Result<(*mut u8, usize)> {
+        let (mut ptr, mut len, mut version) = (null_mut(), 0, 0);
+        hip!(self.hip, RuntimeGetVersion(&mut version))?;
+        // The flag for lazy peer access was 0 before HIP 6.
+        hip!(self.hip, IpcOpenMemHandle(&mut ptr, sys::IpcHandle(handle), u32::from(version >= 60_000_000)))?;
+        hip!(self.hip, MemGetAddressRange(&mut null_mut(), &mut len, ptr)).map(|()| (ptr.cast(), len))
+    }
+
+    unsafe fn close(&self, ptr: *mut u8) {
+        drop(hip!(self.hip, IpcCloseMemHandle(ptr.cast())));
+    }
+
+    fn alloc_mapped(&self, bytes: usize, managed: bool) -> Result<*mut u8> {
+        let mut ptr = null_mut();
+        match managed {
+            true => hip!(self.hip, MallocManaged(&mut ptr, bytes, sys::MEM_ATTACH_GLOBAL as u32)),
+            false => hip!(self.hip, HostMalloc(&mut ptr, bytes, sys::HOST_MALLOC_PORTABLE as u32)),
+        }
+        .map(|()| ptr.cast())
+    }
+
+    unsafe fn free_pinned(&self, ptr: *mut u8) {
+        drop(hip!(self.hip, HostFree(ptr.cast())));
+    }
+
     fn new_event(&self) -> Result<Handle> {
         let mut event = null_mut();
         hip!(self.hip, EventCreateWithFlags(&mut event, sys::EVENT_DISABLE_TIMING as u32))

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rankwise_core::reduce::Threads;
-use rankwise_core::{Error, HostMemory, Result};
+use rankwise_core::{Error, HostMemory, Imported, Memory, Result, Span};
 use rankwise_rendezvous::random;
 use rankwise_rendezvous::wire::{decode, encode};
 use rankwise_watch::{Connector, Setup, Transport};
@@ -111,6 +111,21 @@ impl Connector for Shm {
             .ok_or_else(|| Error::Backend("a peer has sent too few addresses".into()))?
             .board = own;
         Ok(Box::new(Group::new(host.clone(), identity, members, pages, layout)))
+    }
+
+    fn export(&self, span: Span) -> Option<Vec<u8>> {
+        Some(encode(&self.0.get()?.arena.offset_of(span)?))
+    }
+
+    fn import(&self, ticket: &[u8], len: usize, _: bool) -> Result<Imported> {
+        let (host, offset) = self
+            .0
+            .get()
+            .zip(decode(ticket))
+            .ok_or_else(|| Error::Backend("a peer has sent no address".into()))?;
+        let span = Span { ptr: host.arena.at(offset, len)?.cast_mut(), len, memory: Memory::Host };
+        // SAFETY: `at` has checked that the bytes are in the arena.
+        Ok(unsafe { Imported::new(span, host.arena.clone()) })
     }
 
     fn alloc(&self, bytes: usize) -> Result<HostMemory> {

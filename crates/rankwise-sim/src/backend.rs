@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rankwise_check::{CommId, Seat};
 use rankwise_core::{
-    Call, Communicator, Device, Error, Event, Failure, Fence, Identity, Result, async_trait,
+    Call, Communicator, Device, Distance, Error, Event, Failure, Fence, Identity, Result, Span, async_trait,
 };
 
 use crate::Step;
@@ -94,6 +94,14 @@ impl Communicator for Simulated {
 
     fn blocks(&self) -> bool {
         self.member.world.engine.is_real()
+    }
+
+    fn distance(&self, peer: usize) -> Distance {
+        self.member.world.layout[self.member.rank].distance(self.member.world.layout[peer])
+    }
+
+    fn export(&self, _: Span) -> Result<Option<Vec<u8>>, rankwise_core::Fault> {
+        Ok(None)
     }
 
     fn device(&self) -> Option<&Arc<dyn Device>> {

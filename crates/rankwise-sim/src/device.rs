@@ -3,9 +3,9 @@
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 
-use rankwise_core::{Device, DeviceApi, DeviceId, Error, Result, Span};
+use rankwise_core::{Device, DeviceApi, DeviceId, Error, HostMemory, Result, Span};
 
-/// The device of one world rank.
+/// A device, numbered by the first world rank that is on it.
 pub(crate) struct SimulatedDevice(pub(crate) usize);
 
 fn layout(bytes: usize) -> Option<Layout> {
@@ -24,6 +24,10 @@ unsafe impl Device for SimulatedDevice {
         ptr.ok_or_else(|| {
             Error::Backend(format!("out of memory: cannot allocate {bytes} bytes on {}", self.id()))
         })
+    }
+
+    fn alloc_mapped(&self, bytes: usize, _: bool) -> Result<HostMemory> {
+        HostMemory::zeroed(bytes)
     }
 
     unsafe fn free(&self, span: Span) {

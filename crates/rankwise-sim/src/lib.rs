@@ -7,6 +7,9 @@
 mod backend;
 mod device;
 mod faults;
+#[cfg(feature = "cuda")]
+mod gpu;
+mod layout;
 mod mover;
 mod outcome;
 mod post;
@@ -15,6 +18,7 @@ mod sim;
 mod world;
 
 pub use faults::Fault;
+pub use layout::Location;
 pub use outcome::{Outcome, Step};
 pub use rankwise_check::{Report, Row, Stuck, Verdict};
 pub use sim::Sim;

@@ -11,8 +11,8 @@ use crate::post::Post;
 
 /// Copies and reduces in the kinds of memory that a simulation has.
 pub(crate) trait Engine: Send + Sync {
-    /// The device of the world rank `rank`.
-    fn device(&self, rank: usize) -> Arc<dyn Device>;
+    /// The device of the world rank `rank`, which the layout gives the number `number`.
+    fn device(&self, rank: usize, number: usize) -> Arc<dyn Device>;
 
     /// Whether that is a real one, whose memory the host cannot copy.
     fn is_real(&self) -> bool;
@@ -36,8 +36,8 @@ pub(crate) trait Engine: Send + Sync {
 pub(crate) struct Host;
 
 impl Engine for Host {
-    fn device(&self, rank: usize) -> Arc<dyn Device> {
-        Arc::new(SimulatedDevice(rank))
+    fn device(&self, _: usize, number: usize) -> Arc<dyn Device> {
+        Arc::new(SimulatedDevice(number))
     }
 
     fn is_real(&self) -> bool {

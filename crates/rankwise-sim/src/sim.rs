@@ -14,7 +14,7 @@ use crate::backend::{Member, Simulated};
 use crate::mover::{Engine, Host};
 use crate::schedule::{QUICK, STEADY, Schedule};
 use crate::world::{End, World};
-use crate::{Fault, Outcome};
+use crate::{Fault, Location, Outcome};
 
 /// A simulated job. Each run starts afresh, and any number may run side by side.
 #[derive(Clone, Debug)]
@@ -22,7 +22,10 @@ use crate::{Fault, Outcome};
 pub struct Sim {
     size: usize,
     wall_limit: Option<Duration>,
-    has_device: bool,
+    imitated: Option<Backend>,
+    layout: Vec<Location>,
+    #[cfg(feature = "cuda")]
+    gpu: Option<usize>,
     schedule: Option<(u64, Duration)>,
     faults: Vec<(usize, u64, Fault)>,
 }
@@ -41,7 +44,16 @@ impl Sim {
     /// If `size` is 0.
     pub fn new(size: usize) -> Sim {
         assert!(size > 0, "a job needs at least one rank");
-        Sim { size, wall_limit: None, has_device: true, schedule: None, faults: Vec::new() }
+        Sim {
+            size,
+            wall_limit: None,
+            imitated: None,
+            layout: (0..size).map(|rank| Location { host: 0, process: rank, device: rank }).collect(),
+            #[cfg(feature = "cuda")]
+            gpu: None,
+            schedule: None,
+            faults: Vec::new(),
+        }
     }
 
     /// Sets how long no rank may make a call before the simulator prints what each is doing and ends the
@@ -50,9 +62,29 @@ impl Sim {
         Sim { wall_limit: Some(limit), ..self }
     }
 
-    /// Refuses what `backend` would refuse: device memory, if it has no device.
+    /// Refuses what `backend` would refuse: device memory if it has no device, and layouts that it cannot run on.
     pub fn imitate(self, backend: Backend) -> Sim {
-        Sim { has_device: backend.has_device(), ..self }
+        Sim { imitated: Some(backend), ..self }
+    }
+
+    /// Says where each rank is, which decides what it can map. By default all are on one host, each with a
+    /// process and a device of its own.
+    pub fn layout(self, location: impl Fn(usize) -> Location) -> Sim {
+        Sim { layout: (0..self.size).map(location).collect(), ..self }
+    }
+
+    /// Puts all ranks on the real CUDA device `ordinal`, each with a stream of its own. It needs the driver alone.
+    #[cfg(feature = "cuda")]
+    pub fn on_gpu(self, ordinal: usize) -> Sim {
+        Sim { gpu: Some(ordinal), ..self }
+    }
+
+    fn engine(&self) -> Result<Arc<dyn Engine>, Error> {
+        #[cfg(feature = "cuda")]
+        if let Some(ordinal) = self.gpu {
+            return Ok(Arc::new(crate::gpu::OnGpu::new(ordinal, self.size)?));
+        }
+        Ok(Arc::new(Host))
     }
 
     /// Runs under the schedule of `seed`, as [`explore`](Self::explore) does.
@@ -72,17 +104,20 @@ impl Sim {
     }
 
     fn start(&self, records: bool, loose: bool) -> Result<Job, Error> {
-        let engine: Arc<dyn Engine> = Arc::new(Host);
-        let mut world = World::new(self.size, engine);
+        let devices = crate::layout::devices(&self.layout, self.imitated)?;
+        let mut world = World::new(self.size, self.engine()?);
         world.schedule = replayed_seed()?
             .map(|seed| (seed, STEADY))
             .or(self.schedule)
             .map(|(seed, unit)| Schedule::new(seed, unit));
-        (world.faults, world.records) = (self.faults.clone(), records);
+        (world.faults, world.records, world.layout) = (self.faults.clone(), records, self.layout.clone());
         let (members, world) = (world.members(), Arc::new(world));
         let wall_limit = self.wall_limit.map_or_else(default_timeout, Ok)?;
         let comms = (0..self.size).map(|rank| {
-            let device = self.has_device.then(|| world.engine.device(rank));
+            let device = self
+                .imitated
+                .is_none_or(Backend::has_device)
+                .then(|| world.engine.device(rank, devices[rank]));
             Comm::new(Simulated::world(Member { world: world.clone(), rank, device, loose }, members.clone()))
         });
         Ok(Job { comms: comms.collect(), world, wall_limit })

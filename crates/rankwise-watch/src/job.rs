@@ -21,6 +21,7 @@ const DEFAULT_SILENCE: Duration = Duration::from_secs(30);
 pub(crate) struct Job {
     pub(crate) rank: usize,
     pub(crate) hosts: Vec<u32>,
+    pub(crate) processes: Vec<u128>,
     pub(crate) ip: Option<IpAddr>,
     pub(crate) timeout: Duration,
     pub(crate) desk: Arc<Desk>,
@@ -39,6 +40,7 @@ pub(crate) struct Job {
 pub fn start(roster: Roster, connector: Result<Box<dyn Connector>>, timeout: Duration) -> Result<Comm> {
     let (rank, size, log) = (roster.rank, roster.hosts.len(), Arc::new(SharedLog::default()));
     let (hosts, ip) = (roster.hosts.clone(), roster.contacts[rank].tcp.map(|address| address.ip()));
+    let processes = roster.contacts.iter().map(|contact| contact.process).collect();
     let silence = seconds_from("RANKWISE_HEARTBEAT")?.unwrap_or(DEFAULT_SILENCE);
     let mut node = Node::new(rank, size, log.clone(), silence, Instant::now());
     let (connector, trace) =
@@ -65,6 +67,7 @@ pub fn start(roster: Roster, connector: Result<Box<dyn Connector>>, timeout: Dur
     let job = Arc::new(Job {
         rank,
         hosts,
+        processes,
         ip,
         timeout,
         desk,

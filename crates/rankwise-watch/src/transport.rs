@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rankwise_core::{Call, Device, HostMemory, Memory, Result};
+use rankwise_core::{Call, Device, Error, Fault, HostMemory, Imported, Memory, Result, Span};
 
 use crate::Setup;
 
@@ -75,6 +75,18 @@ pub trait Connector: Send + Sync + 'static {
     /// Zeroed host memory of the kind that this backend moves fastest.
     fn alloc(&self, bytes: usize) -> Result<HostMemory> {
         HostMemory::zeroed(bytes)
+    }
+
+    /// What another process of this host needs to [`import`](Self::import) `span`, if it can.
+    fn export(&self, span: Span) -> Option<Vec<u8>> {
+        let _ = span;
+        None
+    }
+
+    /// Maps `len` bytes that a peer has exported.
+    fn import(&self, ticket: &[u8], len: usize, on_device: bool) -> Result<Imported> {
+        let _ = (ticket, len, on_device);
+        Err(Error::Unsupported(Fault::unexportable().cause))
     }
 
     /// The device whose memory this backend takes.

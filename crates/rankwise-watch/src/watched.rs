@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use rankwise_core::{
-    Call, Communicator, Device, Error, Event, Fence, HostMemory, Identity, Result, async_trait, derive,
+    Call, Communicator, Device, Distance, Error, Event, Fault, Fence, HostMemory, Identity, Imported, Result,
+    Span, async_trait, derive,
 };
 
 use crate::job::Job;
@@ -159,6 +160,27 @@ impl Communicator for Watched {
         let child = self.shrink_now();
         self.job.tell(|node| node.recovering = None);
         Ok(Arc::new(child?))
+    }
+
+    fn enqueues(&self) -> bool {
+        true
+    }
+
+    fn distance(&self, peer: usize) -> Distance {
+        let Job { rank, hosts, processes, .. } = &*self.job;
+        match () {
+            () if processes[peer] == processes[*rank] => Distance::Process,
+            () if hosts[peer] == hosts[*rank] => Distance::Host,
+            () => Distance::Remote,
+        }
+    }
+
+    fn export(&self, span: Span) -> Result<Option<Vec<u8>>, Fault> {
+        self.job.connector.export(span).map(Some).ok_or_else(Fault::unexportable)
+    }
+
+    fn import(&self, ticket: &[u8], len: usize, on_device: bool) -> Result<Imported> {
+        self.job.connector.import(ticket, len, on_device)
     }
 
     fn alloc(&self, bytes: usize) -> Result<HostMemory> {

@@ -42,8 +42,9 @@ pub mod testing;
 
 pub use init::{Init, init, probe};
 pub use rankwise_core::{
-    Backend, Buffer, BufferMut, Comm, DType, DeviceApi, DeviceBuffer, DeviceId, DeviceSlice, Element, Error,
-    Failure, Group, HostBuffer, Memory, Op, Pending, Pod, ReduceOp, Result, Start, bf16, f16,
+    Access, Backend, Buffer, BufferMut, Comm, DType, DeviceApi, DeviceBuffer, DeviceId, DeviceSlice,
+    Distance, Element, Error, Failure, Group, HostBuffer, Memory, MemoryKind, Mover, Op, Pending, Pod,
+    ReduceOp, Result, Start, Traffic, bf16, f16,
 };
 #[doc(inline)]
 pub use rankwise_exchange as exchange;
@@ -57,8 +58,8 @@ pub use rankwise_sim as sim;
 /// What it takes to write a wrapper, a backend or a buffer type of your own.
 pub mod extend {
     pub use rankwise_core::{
-        Call, Communicator, Counts, Device, Event, Fence, HostMemory, Identity, Loan, LoanMut, Signature,
-        Site, Span, Wrapper, async_trait, reduce,
+        Call, Communicator, Counts, Device, Event, Fault, Fence, Graph, HostMemory, Identity, Imported, Loan,
+        LoanMut, Refusal, Signature, Site, Span, Wrapper, async_trait, reduce,
     };
 }
 

@@ -5,10 +5,10 @@
 use std::time::{Duration, Instant};
 
 use rankwise::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use rankwise::cudarc::driver::{CudaContext, DevicePtr};
-use rankwise::exchange::Plan;
+use rankwise::cudarc::driver::{CudaContext, CudaSlice, DevicePtr};
+use rankwise::exchange::{Exchange, Frame, Message, Plan};
 use rankwise::testing::ranks;
-use rankwise::{Backend, Comm, DeviceSlice, Error, Init, ReduceOp, Result};
+use rankwise::{Backend, Comm, DeviceSlice, Error, Init, Mover, ReduceOp, Result};
 use rstest::rstest;
 
 /// Long enough that a call which did not wait for its producer would read zeros.
@@ -137,4 +137,91 @@ fn the_survivors_of_a_killed_rank_hear_of_it_and_go_on() {
         report.starts_with("failed: rank 1 ended with signal: 6") && report.lines().count() == 1,
         "{report}"
     );
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn device_frames_go_straight_to_the_receiver_and_outlive_the_senders_buffers() {
+    ranks(2, |comm| {
+        let (stream, device) = (comm.cuda_stream().unwrap(), comm.device().unwrap());
+        let mut kept = Vec::new();
+        for round in 0..4u32 {
+            if comm.rank() == 0 {
+                // A view into a larger allocation from cudarc's pool.
+                let whole = Frame::new(stream.clone_htod(&[vec![99; 3], vec![round; LONG]].concat())?);
+                comm.send_message(Message::default().with_frame(whole.slice(12..whole.len())), 1)?;
+                stream.memset_zeros(&mut whole.into_buffer::<CudaSlice<u32>>().unwrap())?;
+            } else {
+                kept.push(comm.recv_message(0)?);
+            }
+        }
+        let traffic = device.traffic();
+        assert_eq!(
+            (traffic.through_host, traffic.by_library, traffic.pushed),
+            (0, 0, [16 * LONG as u64, 0][comm.rank()])
+        );
+        kept.iter().zip(0..).try_for_each(|(message, round)| {
+            Ok(message.frames()[0].to_vec::<u32>(&comm).map(|data| assert!(data == vec![round; LONG]))?)
+        })
+    });
+}
+
+#[rstest]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_peers_death_amid_frames_and_mappings_leaves_the_survivor_whole(#[values(0, 1)] victim: usize) {
+    let rank = |comm: Comm| {
+        let frame = Frame::new(comm.alloc_device::<u8>(1 << 30)?);
+        let mut owned = comm.alloc_shareable::<u32>(4)?;
+        owned.copy_from(&[7; 4])?;
+        let (_shared, mapping) = if comm.rank() == victim {
+            (Some(comm.share(owned, 1 - victim)?), None)
+        } else {
+            (None, Some(comm.map(victim, Mover::Gpu)?))
+        };
+        let pass = || {
+            if comm.rank() == 0 {
+                comm.send_message(Message::default().with_frame(frame.clone()), 1)
+            } else {
+                comm.recv_message(0).map(drop)
+            }
+        };
+        pass()?;
+        (comm.rank() == victim).then(|| {
+            std::thread::spawn(|| {
+                std::thread::sleep(Duration::from_millis(50));
+                std::process::abort()
+            })
+        });
+        let error = std::iter::repeat_with(pass).take(100_000).find_map(Result::err);
+        assert!(matches!(error, Some(Error::Failed { rank, .. }) if rank == victim), "{error:?}");
+        let alone = comm.shrink()?;
+        // The dead rank's memory is still mapped, and this rank's device still works.
+        assert_eq!(
+            bytemuck::pod_collect_to_vec::<u8, u32>(&alone.to_host(mapping.as_ref().unwrap())?),
+            [7; 4]
+        );
+        std::mem::forget(mapping);
+        Ok(())
+    };
+    let report = std::panic::catch_unwind(|| ranks(2, rank)).unwrap_err().downcast::<String>().unwrap();
+    assert!(
+        report.starts_with(&format!("failed: rank {victim} ended with signal: 6"))
+            && report.lines().count() == 1,
+        "{report}"
+    );
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cudarcs_pool_cannot_be_shared_and_the_error_says_what_can() {
+    ranks(2, |comm| {
+        let pooled = comm.cuda_stream().unwrap().alloc_zeros::<u8>(4)?;
+        let outcome = if comm.rank() == 0 {
+            comm.share(pooled, 1).map(drop)
+        } else {
+            comm.map(0, Mover::Gpu).map(drop)
+        };
+        assert!(outcome.unwrap_err().to_string().contains("alloc_shareable"));
+        Ok(())
+    });
 }

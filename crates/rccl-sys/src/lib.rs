@@ -14,6 +14,10 @@ pub type Handle = *mut c_void;
 /// `hipError_t`.
 pub type Status = c_int;
 
+/// `hipIpcMemHandle_t`.
+#[repr(C)]
+pub struct IpcHandle(pub [u64; 8]);
+
 constants! {
     SUCCESS = 0 for "hipSuccess",
     NO_DEVICE = 100 for "hipErrorNoDevice",
@@ -21,6 +25,8 @@ constants! {
     STREAM_NON_BLOCKING = 1 for "hipStreamNonBlocking",
     EVENT_DISABLE_TIMING = 2 for "hipEventDisableTiming",
     MEMCPY_DEFAULT = 4 for "hipMemcpyDefault",
+    MEM_ATTACH_GLOBAL = 1 for "hipMemAttachGlobal",
+    HOST_MALLOC_PORTABLE = 1 for "hipHostMallocPortable",
     CAPTURE_STATUS_NONE = 0 for "hipStreamCaptureStatusNone",
     CAPTURE_MODE_RELAXED = 2 for "hipStreamCaptureModeRelaxed",
 }
@@ -53,6 +59,15 @@ functions! {
     fn FreeAsync(*mut c_void, Handle) -> Status;
     fn MemsetAsync(*mut c_void, c_int, usize, Handle) -> Status;
     fn MemcpyAsync(*mut c_void, *const c_void, usize, c_int, Handle) -> Status;
+    fn Malloc(*mut *mut c_void, usize) -> Status;
+    fn MallocManaged(*mut *mut c_void, usize, c_uint) -> Status;
+    fn Free(*mut c_void) -> Status;
+    fn HostMalloc(*mut *mut c_void, usize, c_uint) -> Status;
+    fn HostFree(*mut c_void) -> Status;
+    fn MemGetAddressRange(*mut *mut c_void, *mut usize, *mut c_void) -> Status;
+    fn IpcGetMemHandle(*mut IpcHandle, *mut c_void) -> Status;
+    fn IpcOpenMemHandle(*mut *mut c_void, IpcHandle, c_uint) -> Status;
+    fn IpcCloseMemHandle(*mut c_void) -> Status;
     optional:
 }
 

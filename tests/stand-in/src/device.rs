@@ -16,14 +16,17 @@ pub(crate) fn current() -> i32 {
     CURRENT.get().expect("the thread has no current device")
 }
 
-/// Each allocation's device and bytes, by its address.
-static MEMORY: Mutex<BTreeMap<usize, (i32, Vec<u64>)>> = Mutex::new(BTreeMap::new());
+/// Its device, its length and its memory.
+type Allocation = (i32, usize, Vec<u64>);
+
+static MEMORY: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
 
 pub(crate) fn allocate(bytes: usize) -> usize {
-    // Not zeroed, as a device's memory is not.
-    let mut memory = vec![0xdead_beef_dead_beef_u64; bytes.div_ceil(8)];
-    let address = memory.as_mut_ptr().expose_provenance();
-    MEMORY.lock().insert(address, (current(), memory));
+    // Aligned as a device's memory is, and at its start no more zeroed.
+    let mut memory = vec![0u64; bytes.div_ceil(8) + 64];
+    memory.iter_mut().take(1 << 16).for_each(|word| *word = 0xdead_beef_dead_beef);
+    let address = memory.as_mut_ptr().expose_provenance().next_multiple_of(512);
+    MEMORY.lock().insert(address, (current(), bytes, memory));
     address
 }
 
@@ -31,11 +34,15 @@ pub(crate) fn free(address: usize) {
     MEMORY.lock().remove(&address).expect("memory was freed that is not allocated");
 }
 
+pub(crate) fn length(address: usize) -> usize {
+    MEMORY.lock()[&address].1
+}
+
 /// The device that has all of these bytes, if one has.
 pub(crate) fn owner(address: usize, bytes: usize) -> Option<i32> {
     let memory = MEMORY.lock();
-    let (start, (device, words)) = memory.range(..=address).next_back()?;
-    (address + bytes <= start + words.len() * 8).then_some(*device)
+    let (start, (device, len, _)) = memory.range(..=address).next_back()?;
+    (address + bytes <= start + len).then_some(*device)
 }
 
 pub(crate) type Work = Arc<dyn Fn() + Send + Sync>;

@@ -5,11 +5,14 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use crate::device::{CURRENT, DEVICES, Stream, Work, allocate, free, owner};
+use crate::device::{CURRENT, DEVICES, Stream, Work, allocate, free, length, owner};
 use crate::export;
 
 /// What its last record will set.
 type Event = Mutex<Option<Arc<OnceLock<()>>>>;
+
+#[repr(C)]
+struct IpcHandle([usize; 8]);
 
 fn boxed<T>(value: T) -> *mut T {
     Box::into_raw(Box::new(value))
@@ -64,6 +67,17 @@ export! {
     }
 
     fn cuMemAllocAsync | hipMallocAsync(address: &mut usize, bytes: usize) { *address = allocate(bytes) }
+    fn cuMemAlloc_v2 | cuMemAllocManaged | cuMemHostAlloc | hipMalloc | hipMallocManaged | hipHostMalloc(address: &mut usize, bytes: usize) { *address = allocate(bytes) }
+    fn cuMemFree_v2 | cuMemFreeHost | hipFree | hipHostFree(address: usize) { free(address) }
+    fn cuIpcGetMemHandle | hipIpcGetMemHandle(handle: &mut [usize; 8], address: usize) { *handle = [address; 8] }
+    // Only the even devices give peer access, so that both ways are tested.
+    fn cuIpcOpenMemHandle_v2 | hipIpcOpenMemHandle(address: &mut usize, handle: IpcHandle) -> i32 {
+        *address = handle.0[0];
+        if owner(*address, 1).is_some_and(|device| device % 2 == 0) { 0 } else { 217 }
+    }
+    fn cuMemGetAddressRange_v2 | hipMemGetAddressRange(_start: usize, bytes: &mut usize, address: usize) { *bytes = length(address) }
+    fn cuIpcCloseMemHandle | hipIpcCloseMemHandle() {}
+    fn cuGetErrorName | cuGetErrorString(_status: i32, text: &mut *const c_char) { *text = c"an error of the stand-in".as_ptr() }
     fn cuMemFreeAsync | hipFreeAsync(address: usize, stream: &Stream) { stream.push(move || free(address)) }
     fn cuMemcpyAsync(to: usize, from: usize, bytes: usize, stream: &Stream) { copy(to, from, bytes, stream) }
     fn hipMemcpyAsync(to: usize, from: usize, bytes: usize, _kind: i32, stream: &Stream) { copy(to, from, bytes, stream) }

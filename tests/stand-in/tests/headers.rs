@@ -30,13 +30,14 @@ fn assertions(
 ) -> String {
     let mut source = format!(
         "#include <{header}>\n#include <string_view>\n#include <type_traits>\n\
-         template <class T> constexpr char kind = std::is_pointer_v<T> ? 'p' : sizeof(T) == 4 ? '4' : sizeof(T) == 8 ? '8' : sizeof(T) == 128 ? 'u' : '?';\n\
+         template <class T> constexpr char kind = std::is_pointer_v<T> ? 'p' : sizeof(T) == 4 ? '4' : sizeof(T) == 8 ? '8' : sizeof(T) == 128 ? 'u' : sizeof(T) == 64 ? 'h' : '?';\n\
          template <class R, class... A> constexpr bool is(R (*)(A...), std::string_view ours) {{ const char theirs[] = {{kind<R>, kind<A>..., 0}}; return ours == theirs; }}\n"
     );
     let kind = |ty: &&str| match *ty {
         "c_int" | "c_uint" | "Status" => '4',
         "usize" | "u64" => '8',
         "UniqueId" => 'u',
+        "IpcHandle" => 'h',
         _ => 'p',
     };
     constants.iter().for_each(|(name, value)| writeln!(source, "static_assert({name} == {value});").unwrap());
@@ -96,9 +97,9 @@ fn the_nccl_bindings_match_the_oldest_and_the_newest_header() {
 
 #[test]
 fn the_hip_bindings_match_its_header() {
-    // The header also has a template of this name, so the function cannot be named alone.
+    // The header also has templates of these names, so the functions cannot be named alone.
     let functions: Vec<_> =
-        rccl_sys::Hip::SIGNATURES.iter().copied().filter(|function| function.0 != "hipMallocAsync").collect();
+        rccl_sys::Hip::SIGNATURES.iter().copied().filter(|function| !function.0.contains("Malloc")).collect();
     compiles(
         &assertions("hip/hip_runtime_api.h", rccl_sys::CONSTANTS, &functions, |_| true),
         &["-D__HIP_PLATFORM_AMD__".into()],

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rankwise_core::wait::block_on;
-use rankwise_core::{Comm, Memory, ReduceOp, Result};
+use rankwise_core::{Access, Comm, Memory, MemoryKind, Mover, ReduceOp, Result};
 use rankwise_exchange::{Exchange, Frame, Message, Plan, SparseAllToAll, StartExchange};
 
 use super::ensure;
@@ -214,4 +214,49 @@ pub(crate) fn a_faulty_plan_is_refused_on_every_rank(comm: Comm) -> Checked {
     refused(|comm, data| comm.broadcast(&mut data[comm.rank().min(1)..], 0), "mismatch")?;
     refused(|comm, data| comm.send(data, (comm.rank() + 1) % comm.size()), "deadlock")?;
     Ok(comm.barrier()?)
+}
+
+fn frame_in(comm: &Comm, kind: MemoryKind, data: &[u32]) -> Result<Frame> {
+    let mut host = match kind {
+        MemoryKind::Device => {
+            return comm
+                .alloc_shareable(data.len())
+                .and_then(|mut buffer| buffer.copy_from(data).map(|()| Frame::new(buffer)));
+        }
+        MemoryKind::Pinned => comm.alloc_pinned(data.len())?,
+        MemoryKind::Managed => comm.alloc_managed(data.len())?,
+        MemoryKind::Shared => comm.alloc(data.len())?,
+        _ => return Ok(Frame::new(data.to_vec())),
+    };
+    host.copy_from_slice(data);
+    Ok(Frame::new(host))
+}
+
+/// Every kind of memory that the backend has, for both readers, between the first rank and the last.
+pub(crate) fn sharing_works_or_is_refused_on_both_ranks(comm: Comm) -> Checked {
+    let (data, last) = (block::<u32>(0, 0, 5000), comm.size() - 1);
+    let kinds = MemoryKind::ALL
+        .iter()
+        .filter(|kind| comm.device().is_some() || [MemoryKind::Host, MemoryKind::Shared].contains(kind));
+    for (&kind, reader) in kinds
+        .flat_map(|kind| [(kind, Mover::Cpu), (kind, Mover::Gpu)])
+        .filter(|_| [0, last].contains(&comm.rank()))
+    {
+        let (peer, what) = (last - comm.rank(), format!("{kind} memory for a {reader}"));
+        let outcome = match comm.rank() {
+            0 => comm
+                .share(frame_in(&comm, kind, &data)?, peer)
+                .and_then(|shared| shared.reclaim()?.to_vec(&comm)),
+            _ => comm.map(peer, reader).and_then(|mapping| mapping.to_vec()),
+        };
+        match outcome {
+            Ok(got) if kind.reach(Access::Map, reader) >= Some(comm.distance(peer)) => {
+                same(&what, &got, &data)?
+            }
+            Ok(_) => return Err(format!("{what} was mapped, against the table").into()),
+            // What the table allows, a backend may still lack.
+            refused => fails(refused, "unsupported", &["hint", "send"])?,
+        }
+    }
+    Ok(())
 }

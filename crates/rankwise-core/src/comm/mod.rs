@@ -3,6 +3,7 @@
 mod calls;
 mod group;
 mod lane;
+mod memory;
 mod own;
 mod pending;
 mod run;
@@ -15,7 +16,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytemuck::Pod;
 pub use group::Group;
 use lane::Lane;
 use own::OwnQueue;
@@ -26,10 +26,7 @@ pub use start::Start;
 use crate::settings::DEFAULT_TIMEOUT;
 use crate::wait::{block_on, may_block};
 use crate::wrapper::Wrapped;
-use crate::{
-    Communicator, Device, DeviceBuffer, Error, Event, HostBuffer, Identity, Op, Result, Signature, Wrapper,
-    derive,
-};
+use crate::{Communicator, Device, Error, Event, Identity, Op, Result, Signature, Wrapper, derive};
 
 /// What all handles of one rank to one communicator share.
 struct Shared {
@@ -74,6 +71,7 @@ pub struct Comm {
     backend: Arc<dyn Communicator>,
     lane: Arc<Lane>,
     label: Option<Arc<str>>,
+    direct: bool,
     /// The line that stands for all calls of a sequence.
     site: Option<&'static Location<'static>>,
 }
@@ -106,7 +104,7 @@ impl Comm {
             splits: 0.into(),
             rehearses: false.into(),
         });
-        Comm { shared, backend, lane, label: None, site: None }
+        Comm { shared, backend, lane, label: None, direct: false, site: None }
     }
 
     /// This rank's place, as backends see it.
@@ -162,46 +160,6 @@ impl Comm {
     pub fn set_timeout(&self, timeout: Option<Duration>) {
         let nanos = timeout.and_then(|timeout| timeout.as_nanos().try_into().ok());
         self.shared.timeout.store(nanos.unwrap_or(u64::MAX), Relaxed);
-    }
-
-    /// `len` zeroed elements of the host memory that this backend moves fastest. Any slice of it is as fast.
-    pub fn alloc<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
-        HostBuffer::new(self.backend.alloc(len.saturating_mul(size_of::<T>().max(1)))?, len)
-    }
-
-    /// The device whose memory this communicator takes, if it has one.
-    #[inline]
-    pub fn device(&self) -> Option<&Arc<dyn Device>> {
-        self.shared.device.as_ref()
-    }
-
-    #[inline]
-    fn lender(&self) -> Option<&dyn Device> {
-        self.shared.device.as_deref()
-    }
-
-    /// `len` zeroed elements on this communicator's device.
-    ///
-    /// # Errors
-    /// On a backend without a device, and if the device is out of memory.
-    pub fn alloc_device<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        let no_device =
-            || Error::Unsupported("this backend has no device; use host memory, or a GPU backend".into());
-        DeviceBuffer::zeroed(self.shared.device.clone().ok_or_else(no_device)?, len)
-    }
-
-    /// A copy of `data` on this communicator's device.
-    pub fn to_device<T: Pod>(&self, data: &[T]) -> Result<DeviceBuffer<T>> {
-        let mut buffer = self.alloc_device(data.len())?;
-        buffer.copy_from(data)?;
-        Ok(buffer)
-    }
-
-    /// A copy on the host of `buffer`, which is on the host or on this communicator's device. It waits for
-    /// this rank's calls first, so it never gives the result of one that has failed.
-    pub fn to_host<T: Pod>(&self, buffer: &(impl crate::Buffer<Elem = T> + ?Sized)) -> Result<Vec<T>> {
-        self.synchronize()?;
-        buffer.lend(self.lender()).to_vec(self.lender())
     }
 
     /// Makes a communicator of the members that give the same `color`, ranked by `key` and then by their

@@ -7,7 +7,9 @@ use std::time::Duration;
 use super::Comm;
 use crate::call::Buffers;
 use crate::wait::{block_on, may_block};
-use crate::{Call, Error, Event, Fault, Memory, Refusal, Result, Signature, Site};
+use crate::{
+    Access, Call, Distance, Error, Event, Fault, Memory, MemoryKind, Mover, Refusal, Result, Signature, Site,
+};
 
 /// Fails the communicator if a call unwinds, since the other ranks may be in it.
 struct Unwinding<'a>(&'a Comm);
@@ -27,6 +29,7 @@ impl Comm {
             signature.refused = self.shared.refused.load(Relaxed);
         }
         let mut call = Call::draft(signature, &self.shared.identity);
+        call.direct = self.direct;
         call.timeout = Some(self.shared.timeout.load(Relaxed))
             .filter(|&nanos| nanos != u64::MAX)
             .map(Duration::from_nanos);
@@ -57,10 +60,9 @@ impl Comm {
                 format!("a buffer is on {given}, but the communicator is on {ours}"),
                 "allocate on the communicator's device",
             )),
-            (Memory::Device(given), None) => Err(Fault::new(
-                format!("a buffer is on {given}, but this backend takes host memory only"),
-                "copy it to the host, or choose a GPU backend with RANKWISE_BACKEND",
-            )),
+            (Memory::Device(_), None) => {
+                MemoryKind::Device.check(Access::Transfer, Mover::Cpu, Distance::Process)
+            }
             _ => Ok(()),
         }
     }

@@ -95,7 +95,12 @@ impl<'env> Start<'_, 'env> {
                 Err(error) => return filled.fill(Err(error), None),
             };
             let on_device = calls.iter().any(|call| call.memory() != Memory::Host);
-            quick.store(on_device && calls.iter().all(|call| call.memory() != Memory::Host), Relaxed);
+            quick.store(
+                on_device
+                    && comm.backend.enqueues()
+                    && calls.iter().all(|call| call.memory() != Memory::Host),
+                Relaxed,
+            );
             calls.iter_mut().for_each(|call| call.may_block = comm.lane.blocks());
             comm.backend.observe(Event::Issuing(&calls));
             yield_once().await;

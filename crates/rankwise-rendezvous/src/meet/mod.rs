@@ -15,6 +15,7 @@ mod lobby;
 use std::hash::BuildHasher;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use lobby::Lobby;
@@ -69,6 +70,8 @@ pub struct Contact {
     pub local: String,
     /// For the others, if there are any.
     pub tcp: Option<SocketAddr>,
+    /// The same for the ranks of one process, and for no others.
+    pub process: u128,
 }
 
 /// A job whose ranks have all come.
@@ -96,7 +99,8 @@ impl Roster {
             Ok((hub, tcp.and_then(|tcp| if let Address::Tcp(tcp) = tcp { Some(tcp) } else { None })))
         };
         let (hub, tcp) = open().map_err(system("listen for the other ranks"))?;
-        Ok((hub, Contact { local, tcp }))
+        static PROCESS: LazyLock<Result<u128>> = LazyLock::new(random);
+        Ok((hub, Contact { local, tcp, process: PROCESS.clone()? ^ u128::from(std::process::id()) }))
     }
 }
 

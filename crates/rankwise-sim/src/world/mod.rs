@@ -24,7 +24,7 @@ use rustc_hash::FxHashMap;
 use crate::mover::Engine;
 use crate::post::Post;
 use crate::schedule::Schedule;
-use crate::{Fault, Step};
+use crate::{Fault, Location, Step};
 
 /// A rank's end of a new communicator.
 pub(crate) type Child = (Seat, Identity);
@@ -108,6 +108,7 @@ pub(crate) struct World {
     /// Each with its world rank and the number of its call.
     pub(crate) faults: Vec<(usize, u64, Fault)>,
     pub(crate) records: bool,
+    pub(crate) layout: Vec<Location>,
 }
 
 /// The locked state. Ranks that were released are woken after the lock is.
@@ -164,6 +165,7 @@ impl World {
             schedule: None,
             faults: Vec::new(),
             records: false,
+            layout: Vec::new(),
         }
     }
 
