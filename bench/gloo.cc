@@ -1,5 +1,11 @@
 // Gloo's all-reduce of f32 called directly, on two local ranks, as `op bytes microseconds`.
 //   c++ -O3 -std=c++20 bench/gloo.cc -lgloo -pthread -o target/gloo-bench
+#include <gloo/allreduce.h>
+#include <gloo/barrier.h>
+#include <gloo/math.h>
+#include <gloo/rendezvous/context.h>
+#include <gloo/rendezvous/file_store.h>
+#include <gloo/transport/tcp/device.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -8,13 +14,6 @@
 #include <cstdio>
 #include <filesystem>
 #include <vector>
-
-#include <gloo/allreduce.h>
-#include <gloo/barrier.h>
-#include <gloo/math.h>
-#include <gloo/rendezvous/context.h>
-#include <gloo/rendezvous/file_store.h>
-#include <gloo/transport/tcp/device.h>
 
 namespace {
 
@@ -49,7 +48,7 @@ bool measure(const std::shared_ptr<gloo::Context> &context, size_t bytes) {
   return std::ranges::all_of(data, [](float sum) { return sum == 2.0F; });
 }
 
-} // namespace
+}  // namespace
 
 int main() {
   const auto folder = std::filesystem::temp_directory_path() / ("gloo-bench-" + std::to_string(getpid()));

@@ -4,6 +4,11 @@
 // Gloo's collectives wait on buffers of their own. So this context wraps every buffer that is made on it.
 #pragma once
 
+#include <gloo/rendezvous/context.h>
+#include <gloo/transport/context.h>
+#include <gloo/transport/device.h>
+#include <gloo/transport/unbound_buffer.h>
+
 #include <chrono>
 #include <memory>
 #include <mutex>
@@ -12,11 +17,6 @@
 #include <unordered_set>
 #include <utility>
 #include <vector>
-
-#include <gloo/rendezvous/context.h>
-#include <gloo/transport/context.h>
-#include <gloo/transport/device.h>
-#include <gloo/transport/unbound_buffer.h>
 
 namespace rankwise {
 
@@ -39,7 +39,7 @@ struct Waits {
 };
 
 class InterruptibleBuffer final : public transport::UnboundBuffer {
-public:
+ public:
   InterruptibleBuffer(std::unique_ptr<transport::UnboundBuffer> inner, std::shared_ptr<Waits> waits)
       : UnboundBuffer(inner->ptr, inner->size), inner_(std::move(inner)), waits_(std::move(waits)) {
     const std::lock_guard lock(waits_->mutex);
@@ -60,17 +60,13 @@ public:
   }
   void abortWaitRecv() override { inner_->abortWaitRecv(); }
   void abortWaitSend() override { inner_->abortWaitSend(); }
-  void send(int peer, uint64_t slot, size_t offset, size_t bytes) override {
-    inner_->send(peer, slot, offset, bytes);
-  }
-  void recv(int peer, uint64_t slot, size_t offset, size_t bytes) override {
-    inner_->recv(peer, slot, offset, bytes);
-  }
+  void send(int peer, uint64_t slot, size_t offset, size_t bytes) override { inner_->send(peer, slot, offset, bytes); }
+  void recv(int peer, uint64_t slot, size_t offset, size_t bytes) override { inner_->recv(peer, slot, offset, bytes); }
   void recv(std::vector<int> peers, uint64_t slot, size_t offset, size_t bytes) override {
     inner_->recv(std::move(peers), slot, offset, bytes);
   }
 
-private:
+ private:
   // Gloo's collectives ignore a wait that says it was aborted, so it has to throw.
   static bool go_on(bool allowed) {
     if (!allowed) {
@@ -84,7 +80,7 @@ private:
 };
 
 class InterruptibleTransport final : public transport::Context {
-public:
+ public:
   InterruptibleTransport(std::shared_ptr<transport::Context> inner, std::shared_ptr<Waits> waits)
       : Context(inner->rank, inner->size), inner_(std::move(inner)), waits_(std::move(waits)) {}
 
@@ -94,14 +90,14 @@ public:
     return std::make_unique<InterruptibleBuffer>(inner_->createUnboundBuffer(data, bytes), waits_);
   }
 
-private:
+ private:
   std::shared_ptr<transport::Context> inner_;
   std::shared_ptr<Waits> waits_;
 };
 
 // Hands out a transport that was made beforehand, so that its pairs can be closed while they connect.
 class PreparedDevice final : public transport::Device {
-public:
+ public:
   PreparedDevice(std::shared_ptr<transport::Device> inner, int rank, int size)
       : inner_(std::move(inner)), transport_(inner_->createContext(rank, size)) {}
 
@@ -109,13 +105,13 @@ public:
   const std::string &getPCIBusID() const override { return inner_->getPCIBusID(); }
   std::shared_ptr<transport::Context> createContext(int /*rank*/, int /*size*/) override { return transport_; }
 
-private:
+ private:
   std::shared_ptr<transport::Device> inner_;
   std::shared_ptr<transport::Context> transport_;
 };
 
 class Context final : public gloo::rendezvous::Context {
-public:
+ public:
   Context(std::shared_ptr<transport::Device> device, int rank, int size)
       : gloo::rendezvous::Context(rank, size),
         prepared_(std::make_shared<PreparedDevice>(std::move(device), rank, size)) {
@@ -123,7 +119,8 @@ public:
     setTimeout(std::chrono::years(10));
   }
 
-  template <typename Store> void connect(Store &&store) {
+  template <typename Store>
+  void connect(Store &&store) {
     connectFullMesh(std::forward<Store>(store), prepared_);
     transportContext_ = std::make_shared<InterruptibleTransport>(transportContext_, waits_);
   }
@@ -139,9 +136,9 @@ public:
     }
   }
 
-private:
+ private:
   std::shared_ptr<transport::Device> prepared_;
   std::shared_ptr<Waits> waits_ = std::make_shared<Waits>();
 };
 
-} // namespace rankwise
+}  // namespace rankwise

@@ -1,11 +1,5 @@
 #include "shim.h"
 
-#include <pthread.h>
-#include <sched.h>
-
-#include <array>
-#include <future>
-
 #include <gloo/allgather.h>
 #include <gloo/allreduce.h>
 #include <gloo/alltoall.h>
@@ -14,6 +8,11 @@
 #include <gloo/rendezvous/store.h>
 #include <gloo/scatter.h>
 #include <gloo/transport/tcp/device.h>
+#include <pthread.h>
+#include <sched.h>
+
+#include <array>
+#include <future>
 
 #include "context.h"
 #include "gloo-sys/src/lib.rs.h"
@@ -24,7 +23,7 @@ namespace {
 // While it connects, each rank sets one value under its own number and reads the others'. It also looks at
 // host names under "rank_", for a local rank that TCP has no use for.
 class GatheringStore final : public gloo::rendezvous::Store {
-public:
+ public:
   explicit GatheringStore(const Gather &with) : with_(with) {}
 
   void set(const std::string &key, const std::vector<char> &data) override {
@@ -44,7 +43,7 @@ public:
   void wait(const std::vector<std::string> & /*keys*/) override {}
   void wait(const std::vector<std::string> & /*keys*/, const std::chrono::milliseconds & /*timeout*/) override {}
 
-private:
+ private:
   const Gather &with_;
   rust::Vec<Value> values_;
 };
@@ -69,7 +68,7 @@ void set_buffers(Options &options, std::uint8_t *input, std::size_t in, std::uin
   }
 }
 
-} // namespace
+}  // namespace
 
 std::shared_ptr<Device> open_device(rust::Str name, rust::Str address) {
   transport::tcp::attr attributes;
@@ -113,17 +112,17 @@ void Mesh::all_reduce(const std::uint8_t *input, std::uint8_t *output, std::size
   gloo::AllreduceOptions options(context_);
   auto *source = const_cast<std::uint8_t *>(input);
   switch (element) {
-  case 1:
-    set_buffers<1>(options, source, output, bytes);
-    break;
-  case 4:
-    set_buffers<4>(options, source, output, bytes);
-    break;
-  case 8:
-    set_buffers<8>(options, source, output, bytes);
-    break;
-  default:
-    throw std::invalid_argument("elements have 1, 4 or 8 bytes");
+    case 1:
+      set_buffers<1>(options, source, output, bytes);
+      break;
+    case 4:
+      set_buffers<4>(options, source, output, bytes);
+      break;
+    case 8:
+      set_buffers<8>(options, source, output, bytes);
+      break;
+    default:
+      throw std::invalid_argument("elements have 1, 4 or 8 bytes");
   }
   options.setAlgorithm(few_steps ? Algorithm::BCUBE : Algorithm::RING);
   options.setReduceFunction([&](void *out, const void *left, const void *right, std::size_t count) {
@@ -138,41 +137,41 @@ void Mesh::move_blocks(Move kind, const std::uint8_t *input, std::uint8_t *outpu
   auto *source = const_cast<std::uint8_t *>(input);
   const auto all = block * context_->size;
   switch (kind) {
-  case Move::Broadcast: {
-    gloo::BroadcastOptions options(context_);
-    set_buffers(options, source == output ? nullptr : source, block, output, block);
-    options.setRoot(root);
-    return gloo::broadcast(options);
-  }
-  case Move::AllGather: {
-    gloo::AllgatherOptions options(context_);
-    set_buffers(options, source == output + block * context_->rank ? nullptr : source, block, output, all);
-    return gloo::allgather(options);
-  }
-  case Move::Gather: {
-    gloo::GatherOptions options(context_);
-    set_buffers(options, source, block, output, all);
-    options.setRoot(root);
-    return gloo::gather(options);
-  }
-  case Move::Scatter: {
-    gloo::ScatterOptions options(context_);
-    if (source != nullptr) {
-      std::vector<std::uint8_t *> blocks;
-      for (std::size_t start = 0; start < all; start += block) {
-        blocks.push_back(source + start);
-      }
-      options.setInputs(blocks, block);
+    case Move::Broadcast: {
+      gloo::BroadcastOptions options(context_);
+      set_buffers(options, source == output ? nullptr : source, block, output, block);
+      options.setRoot(root);
+      return gloo::broadcast(options);
     }
-    options.setOutput(output, block);
-    options.setRoot(root);
-    return gloo::scatter(options);
-  }
-  case Move::AllToAll: {
-    gloo::AlltoallOptions options(context_);
-    set_buffers(options, source, all, output, all);
-    return gloo::alltoall(options);
-  }
+    case Move::AllGather: {
+      gloo::AllgatherOptions options(context_);
+      set_buffers(options, source == output + block * context_->rank ? nullptr : source, block, output, all);
+      return gloo::allgather(options);
+    }
+    case Move::Gather: {
+      gloo::GatherOptions options(context_);
+      set_buffers(options, source, block, output, all);
+      options.setRoot(root);
+      return gloo::gather(options);
+    }
+    case Move::Scatter: {
+      gloo::ScatterOptions options(context_);
+      if (source != nullptr) {
+        std::vector<std::uint8_t *> blocks;
+        for (std::size_t start = 0; start < all; start += block) {
+          blocks.push_back(source + start);
+        }
+        options.setInputs(blocks, block);
+      }
+      options.setOutput(output, block);
+      options.setRoot(root);
+      return gloo::scatter(options);
+    }
+    case Move::AllToAll: {
+      gloo::AlltoallOptions options(context_);
+      set_buffers(options, source, all, output, all);
+      return gloo::alltoall(options);
+    }
   }
   throw std::invalid_argument("there is no such collective");
 }
@@ -192,4 +191,4 @@ void Buffer::recv(std::int32_t peer, std::uint64_t slot) const { inner_->recv(pe
 void Buffer::wait_send() const { inner_->waitSend(); }
 void Buffer::wait_recv() const { inner_->waitRecv(); }
 
-} // namespace rankwise
+}  // namespace rankwise

@@ -10,7 +10,8 @@
 
 namespace rust::behavior {
 // Gloo's exceptions have no common base but std::exception, and nothing may unwind into Rust.
-template <typename Try, typename Fail> static void trycatch(Try &&run, Fail &&fail) noexcept {
+template <typename Try, typename Fail>
+static void trycatch(Try &&run, Fail &&fail) noexcept {
   try {
     run();
   } catch (const std::exception &error) {
@@ -19,12 +20,12 @@ template <typename Try, typename Fail> static void trycatch(Try &&run, Fail &&fa
     fail("an unknown C++ exception");
   }
 }
-} // namespace rust::behavior
+}  // namespace rust::behavior
 
 namespace gloo::transport {
 class Device;
 class UnboundBuffer;
-} // namespace gloo::transport
+}  // namespace gloo::transport
 
 namespace rankwise {
 
@@ -38,7 +39,7 @@ struct Device {
 };
 
 class Buffer {
-public:
+ public:
   explicit Buffer(std::unique_ptr<gloo::transport::UnboundBuffer> inner);
   ~Buffer();
   void send(std::int32_t peer, std::uint64_t slot, std::size_t bytes) const;
@@ -46,12 +47,12 @@ public:
   void wait_send() const;
   void wait_recv() const;
 
-private:
+ private:
   std::unique_ptr<gloo::transport::UnboundBuffer> inner_;
 };
 
 class Mesh {
-public:
+ public:
   explicit Mesh(std::shared_ptr<Context> context);
   void connect(const Gather &with) const;
   void interrupt() const noexcept;
@@ -62,11 +63,11 @@ public:
                    std::int32_t root) const;
   std::unique_ptr<Buffer> buffer(std::uint8_t *data, std::size_t bytes) const;
 
-private:
+ private:
   std::shared_ptr<Context> context_;
 };
 
 std::shared_ptr<Device> open_device(rust::Str name, rust::Str address);
 std::shared_ptr<Mesh> new_mesh(const Device &device, std::int32_t rank, std::int32_t size);
 
-} // namespace rankwise
+}  // namespace rankwise

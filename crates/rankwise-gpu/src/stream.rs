@@ -25,12 +25,24 @@ pub struct Stream {
     tickets: Mutex<Tickets>,
     pub(crate) pool: Mutex<Pool>,
     pub(crate) traffic: Mutex<Traffic>,
+    makes_graphs: bool,
 }
 
 impl Stream {
     /// The device and stream of `runtime`.
     pub fn new(runtime: impl Runtime) -> Arc<Stream> {
+        // The default stream cannot be captured.
+        Stream::with(!runtime.stream().0.is_null(), runtime)
+    }
+
+    /// Likewise, for a stream whose calls run on other ranks' streams, and so cannot be a graph of its own.
+    pub fn without_graphs(runtime: impl Runtime) -> Arc<Stream> {
+        Stream::with(false, runtime)
+    }
+
+    fn with(makes_graphs: bool, runtime: impl Runtime) -> Arc<Stream> {
         Arc::new(Stream {
+            makes_graphs,
             runtime: Arc::new(runtime),
             tickets: Mutex::default(),
             pool: Mutex::default(),
@@ -130,7 +142,8 @@ unsafe impl Device for Stream {
     }
 
     fn alloc(&self, bytes: usize) -> Result<*mut u8> {
-        let ptr = self.bound()?.alloc(bytes)?;
+        // NCCL's kernels read the whole word that holds a buffer's last byte.
+        let ptr = self.bound()?.alloc(bytes.checked_next_multiple_of(16).unwrap_or(bytes))?;
         // SAFETY: the memory has just been allocated.
         unsafe { self.runtime.zero(Span { ptr, len: bytes, memory: Memory::Device(self.id()) }) }
             .map(|()| ptr)
@@ -200,8 +213,7 @@ unsafe impl Device for Stream {
     }
 
     fn capture(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Option<Box<dyn Graph>>> {
-        // The default stream cannot be captured.
-        if self.raw_stream().is_null() {
+        if !self.makes_graphs {
             return Ok(None);
         }
         self.bound()?.begin_capture()?;

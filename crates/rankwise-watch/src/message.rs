@@ -50,8 +50,8 @@ pub(crate) struct Answer {
     pub(crate) waited: Duration,
     /// That call's communicator, its collectives that are complete, and its time-out, once that has passed.
     pub(crate) overdue: Option<(Arc<str>, u64, Duration)>,
-    /// The failure that it is recovering from, in `shrink`.
-    pub(crate) recovering: Option<Error>,
+    /// The communicator that it is shrinking, and the failure of that.
+    pub(crate) recovering: Option<(Arc<str>, Error)>,
 }
 
 /// What the members of a gather have given, with their world ranks.

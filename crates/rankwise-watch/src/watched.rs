@@ -156,7 +156,8 @@ impl Communicator for Watched {
     }
 
     async fn shrink(&self) -> Result<Arc<dyn Communicator>> {
-        self.job.tell(|node| node.recovering = self.channel.failed.get().cloned());
+        let failure = self.channel.failed.get().map(|cause| (self.identity().name().clone(), cause.clone()));
+        self.job.tell(|node| node.recovering = failure);
         let child = self.shrink_now();
         self.job.tell(|node| node.recovering = None);
         Ok(Arc::new(child?))

@@ -64,3 +64,19 @@ fn an_abort_from_another_thread_ends_a_wait_without_a_time_out() {
         Ok(())
     });
 }
+
+#[test]
+fn a_rank_may_wait_for_others_while_they_shrink_without_it() {
+    ranks(3, |comm| {
+        let team = comm.split(Some(0), comm.rank())?.expect("every rank has a colour");
+        if comm.rank() == 0 {
+            team.abort("it gives up");
+            drop(team);
+        } else {
+            assert!(matches!(team.barrier(), Err(Error::Failed { rank: 0, .. })));
+            std::thread::sleep(Duration::from_millis(if comm.rank() == 2 { 1300 } else { 0 }));
+            assert_eq!(team.shrink()?.members(), [1, 2]);
+        }
+        Ok(comm.barrier()?)
+    });
+}

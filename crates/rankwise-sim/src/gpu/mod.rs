@@ -55,7 +55,7 @@ impl OnGpu {
         let rank = |_| {
             let stream = context.new_stream()?;
             Ok(Rank {
-                device: Stream::new(Cuda::on(stream.clone())),
+                device: Stream::without_graphs(Cuda::on(stream.clone())),
                 event: context.new_event(None)?,
                 stream,
             })

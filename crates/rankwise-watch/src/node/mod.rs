@@ -64,7 +64,7 @@ pub(crate) struct Node {
     pub(crate) gone: BTreeMap<usize, (Departure, Instant)>,
     pub(crate) broken: HashMap<Arc<str>, Broken>,
     pub(crate) withdrawn: HashSet<(usize, Arc<str>)>,
-    pub(crate) recovering: Option<Error>,
+    pub(crate) recovering: Option<(Arc<str>, Error)>,
     /// Whether this rank has closed a communicator since the last tick.
     pub(crate) has_closed: bool,
     waiting: Option<waits::Waiting>,

@@ -140,9 +140,16 @@ impl Node {
             let (comm, completed) = matcher.progress(comm);
             News::Broken { comm: comm.clone(), cause: cause.clone(), completed }
         };
+        // A shrink ends by itself, unless a member that it needs is waiting in a call.
+        let held: HashSet<_> = waiters.iter().flat_map(|(rank, _)| &answers[rank].comms).collect();
         let excuse = |rank: usize| match self.gone.get(&rank) {
             Some((Departure::Left { cause, .. }, _)) => cause.as_ref(),
-            _ => answers.get(&rank)?.recovering.as_ref(),
+            _ => answers
+                .get(&rank)?
+                .recovering
+                .as_ref()
+                .filter(|(comm, _)| held.contains(comm))
+                .map(|(_, cause)| cause),
         };
         let mut seen = HashSet::new();
         let distinct = waiters
