@@ -21,11 +21,19 @@ pub(crate) struct Channel {
     pub(crate) failed: OnceLock<Error>,
     /// When the monitor first gave an error.
     pub(crate) faulty_since: OnceLock<Instant>,
+    /// Set once this rank has done its part of a shrink.
+    pub(crate) shrunk: OnceLock<()>,
 }
 
 impl Channel {
     pub(crate) fn new(identity: Identity, monitor: Arc<dyn Monitor>) -> Arc<Channel> {
-        Arc::new(Channel { identity, monitor, failed: OnceLock::new(), faulty_since: OnceLock::new() })
+        Arc::new(Channel {
+            identity,
+            monitor,
+            failed: OnceLock::new(),
+            faulty_since: OnceLock::new(),
+            shrunk: OnceLock::new(),
+        })
     }
 }
 

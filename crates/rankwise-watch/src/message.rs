@@ -46,6 +46,8 @@ pub(crate) struct Answer {
     pub(crate) record: String,
     /// The communicators that the record declares.
     pub(crate) comms: Vec<Arc<str>>,
+    /// Those of them whose shrink would wait for it.
+    pub(crate) holds: Vec<Arc<str>>,
     /// How long its oldest open call has waited.
     pub(crate) waited: Duration,
     /// That call's communicator, its collectives that are complete, and its time-out, once that has passed.

@@ -159,6 +159,7 @@ impl Communicator for Watched {
         let failure = self.channel.failed.get().map(|cause| (self.identity().name().clone(), cause.clone()));
         self.job.tell(|node| node.recovering = failure);
         let child = self.shrink_now();
+        self.channel.shrunk.get_or_init(|| ());
         self.job.tell(|node| node.recovering = None);
         Ok(Arc::new(child?))
     }

@@ -20,7 +20,8 @@ use rankwise_sim::Sim;
 /// With a report, if `test` returns an error or panics on any rank.
 #[track_caller]
 pub fn ranks(size: usize, test: impl Fn(Comm) -> Result<(), Failure> + Sync) {
-    let outcome = match crate::init::chosen_backend() {
+    let simulated = std::env::var_os("RANKWISE_BACKEND").is_some_and(|name| name == "sim");
+    let outcome = match if simulated { Ok(None) } else { crate::init::chosen_backend() } {
         Ok(None) => Sim::new(size).run(test).map(drop).map_err(|report| report.to_string()),
         #[cfg(target_os = "linux")]
         Ok(Some(_)) => processes::run(size, &test),

@@ -53,7 +53,12 @@ fn hear(hub: &mut Hub, link: LinkId, deadline: Instant) -> Option<Reply> {
     let dialled = Instant::now();
     loop {
         let left = deadline.checked_duration_since(Instant::now())?;
-        match hub.poll(left.min(DIAL_PATIENCE)).into_iter().next() {
+        // Only a failure can follow a reply unasked, and then it is the failure that counts.
+        match hub
+            .poll(left.min(DIAL_PATIENCE))
+            .into_iter()
+            .max_by_key(|event| matches!(event, HubEvent::Frame(..)))
+        {
             Some(HubEvent::Frame(_, frame)) => return decode(&frame),
             Some(HubEvent::Closed(_)) => return None,
             None if hub.is_sending(link) && dialled.elapsed() >= DIAL_PATIENCE => return None,
@@ -104,10 +109,7 @@ fn join(
     deadline: Instant,
 ) -> Result<Roster> {
     let fault = |reply| match reply {
-        Some(Reply::Failed(text)) => match text.strip_prefix("time-out: ") {
-            Some(text) => Error::Timeout(text.into()),
-            None => Error::Setup(text.strip_prefix("setup: ").unwrap_or(&text).into()),
-        },
+        Some(Reply::Failed(error)) => error,
         _ => Error::failed(0, "died or froze while the job was starting"),
     };
     let Some(Reply::Welcome { secret, hosts, first_host }) = welcome else { return Err(fault(welcome)) };

@@ -170,7 +170,7 @@ impl Host<'_> {
 
     /// Tells all ranks why the job cannot start.
     fn dismiss(&mut self, error: &Error) {
-        let (reply, mut told) = (Reply::Failed(error.to_string()), self.ranks.len() + 1);
+        let (reply, mut told) = (Reply::Failed(error.clone()), self.ranks.len() + 1);
         self.tell_all(&reply);
         let (start, size) =
             (Instant::now(), self.place.size + usize::from(self.ranks.values().any(|&rank| rank == 0)));

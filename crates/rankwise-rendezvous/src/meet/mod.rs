@@ -43,7 +43,7 @@ struct Hello {
 /// The first variant is the same in all versions.
 #[derive(Debug, Serialize, Deserialize)]
 enum Reply {
-    Failed(String),
+    Failed(Error),
     /// The hello is for another job.
     Stranger,
     Welcome {

@@ -80,11 +80,11 @@ impl Locked<'_> {
         self.fail_the_bereft() || self.finish_shrinks() || self.freeze_the_stuck()
     }
 
-    /// Why the world rank `rank` will not come to any call, if it has failed or is recovering.
-    fn absence(&self, rank: usize) -> Option<&Error> {
+    /// Why the world rank `rank` will not come to any call, if it has failed or is in one of the `held` shrinks.
+    fn absence(&self, rank: usize, held: &FxHashSet<CommId>) -> Option<&Error> {
         let rank = &self.ranks[rank];
         match rank.doing {
-            Doing::Shrinking(comm) => self.comms[&comm].broken.as_ref(),
+            Doing::Shrinking(comm) => self.comms[&comm].broken.as_ref().filter(|_| held.contains(&comm)),
             _ if rank.frozen => None,
             _ => rank.fate.as_ref(),
         }
@@ -92,11 +92,26 @@ impl Locked<'_> {
 
     fn fail_the_bereft(&mut self) -> bool {
         let (mut seen, before) = (FxHashSet::default(), self.running);
+        // A shrink ends by itself, unless a member that it needs is waiting in a call.
+        let holds = |comm, rank: usize| {
+            matches!(self.ranks[rank].doing, Doing::Calling(_)) && !self.matcher.has_left(rank, comm)
+        };
+        let held = self
+            .comms
+            .iter()
+            .filter_map(|(&comm, state)| {
+                state.shrinking.as_ref()?.members().iter().any(|&rank| holds(comm, rank)).then_some(comm)
+            })
+            .collect();
         for rank in self.callers() {
             let Some(seat) = self.matcher.seat(rank) else { continue };
             if self.matcher.collective_of(rank).is_none_or(|comm| seen.insert(comm))
-                && let Some(cause) =
-                    self.matcher.waits_for(rank).into_iter().find_map(|other| self.absence(other)).cloned()
+                && let Some(cause) = self
+                    .matcher
+                    .waits_for(rank)
+                    .into_iter()
+                    .find_map(|other| self.absence(other, &held))
+                    .cloned()
             {
                 self.break_comm(seat.comm, &cause);
             }

@@ -54,8 +54,14 @@ impl Node {
             log.record(self.rank, self.size, false),
             log.comms.values().map(|comm| comm.identity.name().clone()).collect(),
         );
+        let holds = log
+            .channels()
+            .filter(|(_, channel)| channel.shrunk.get().is_none())
+            .map(|(_, channel)| channel.identity.name().clone())
+            .collect();
         drop(log);
         self.collect(Answer {
+            holds,
             pool,
             rank: self.rank,
             record,
@@ -140,8 +146,12 @@ impl Node {
             let (comm, completed) = matcher.progress(comm);
             News::Broken { comm: comm.clone(), cause: cause.clone(), completed }
         };
-        // A shrink ends by itself, unless a member that it needs is waiting in a call.
-        let held: HashSet<_> = waiters.iter().flat_map(|(rank, _)| &answers[rank].comms).collect();
+        // A shrink ends by itself, unless a member that it needs is waiting in a call that has not failed.
+        let held: HashSet<_> = waiters
+            .iter()
+            .filter(|&&(_, comm)| !self.broken.contains_key(matcher.progress(comm).0))
+            .flat_map(|(rank, _)| &answers[rank].holds)
+            .collect();
         let excuse = |rank: usize| match self.gone.get(&rank) {
             Some((Departure::Left { cause, .. }, _)) => cause.as_ref(),
             _ => answers
