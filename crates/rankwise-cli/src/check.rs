@@ -55,6 +55,9 @@ fn files(paths: &[PathBuf]) -> Result<Vec<PathBuf>, String> {
         found.sort();
         files.append(&mut found);
     }
+    // A file that is named twice, as by itself and by its folder, is one record.
+    let mut seen = std::collections::HashSet::new();
+    files.retain(|file| seen.insert(file.canonicalize().unwrap_or(file.clone())));
     Ok(files)
 }
 

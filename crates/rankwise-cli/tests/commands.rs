@@ -218,3 +218,41 @@ fn a_gpu_build_never_drops_to_cpus_unasked() {
 fn a_short_soak_passes(#[case] args: &[&str]) {
     succeeds(rankwise(&["soak"]).args(args));
 }
+
+#[test]
+fn run_ends_a_frozen_rank_that_has_outlived_the_others() {
+    let script = "[ $RANK = 0 ] || kill -STOP $$";
+    let (status, _, err) =
+        outcome(&mut rankwise(&["run", "-n", "2", "--keep-going", "--", "sh", "-c", script]));
+    assert!(status == 137 && err.contains("rank 1 failed first"), "{err}");
+}
+
+#[test]
+fn run_names_the_rank_that_the_others_blame_even_if_it_exits_last() {
+    // Rank 1 is killed where rank 0 does not expect it, and its shell takes a second to exit.
+    let script = format!(
+        "if [ $RANK = 1 ]; then timeout -s KILL 2 {0} soak survive --victims 0; sleep 1; exit 7; fi; {0} soak survive --victims 0",
+        env!("CARGO_BIN_EXE_rankwise")
+    );
+    let (status, _, err) = outcome(&mut shell("2", &script));
+    assert!(status == 7 && err.contains("rank 1 failed first"), "{err}");
+}
+
+#[test]
+fn check_reads_a_file_once_and_warns_of_a_missing_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let (all, one) = (folder.path().to_str().unwrap(), folder.path().join("rank-0.jsonl"));
+    succeeds(rankwise(&["conform", "--ranks", "2", "all_reduce"]).env("RANKWISE_TRACE", all));
+    assert!(succeeds(rankwise(&["check", all]).arg(&one)).starts_with("ok"));
+    assert!(
+        outcome(rankwise(&["check"]).arg(&one)).2.contains("no line of rank 1, which counts as finished")
+    );
+}
+
+#[rstest]
+fn doctor_fails_on_a_setting_that_stops_every_job(
+    #[values("RANKWISE_BACKEND", "RANKWISE_TIMEOUT")] name: &str,
+) {
+    let (status, out, _) = outcome(rankwise(&["doctor"]).env(name, "bogus"));
+    assert!(status == 1 && out.contains("no job can start"), "{out}");
+}

@@ -35,6 +35,10 @@ pub(crate) struct Layered {
 struct Monitors(Vec<Arc<dyn Monitor>>);
 
 impl Monitor for Monitors {
+    fn errors_are_losses(&self) -> bool {
+        true
+    }
+
     fn interrupt(&self) {
         self.0.iter().for_each(|monitor| monitor.interrupt());
     }

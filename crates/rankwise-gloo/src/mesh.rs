@@ -22,6 +22,10 @@ const FEW_STEPS_UP_TO: usize = 1 << 20;
 struct Interrupter(SharedPtr<Mesh>);
 
 impl Monitor for Interrupter {
+    fn errors_are_losses(&self) -> bool {
+        true
+    }
+
     fn interrupt(&self) {
         self.0.interrupt();
     }

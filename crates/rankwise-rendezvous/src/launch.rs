@@ -10,9 +10,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use crate::blame::{self, Blames};
 use crate::place::DEFAULT_PORT;
 
 /// How long the others may report after a rank has failed.
@@ -95,7 +96,6 @@ impl Launch {
             || Ok::<_, io::Error>(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port());
         let port = self.master_port.or_else(|| (self.nodes == 1).then(|| free_port().ok()).flatten());
         let mut variables = vec![
-            ("RANKWISE_LAUNCHER", "1".into()),
             ("MASTER_ADDR", self.master_addr.clone().unwrap_or("127.0.0.1".into())),
             ("MASTER_PORT", port.unwrap_or(DEFAULT_PORT).to_string()),
             ("WORLD_SIZE", (self.ranks * self.nodes).to_string()),
@@ -139,6 +139,8 @@ impl Launch {
         command: &mut Command,
         output: impl Fn(usize, Stream, &[u8]) -> io::Result<()> + Sync,
     ) -> io::Result<Ending> {
+        let blames = Blames::new()?;
+        command.env(blame::VARIABLE, &blames.name);
         let mut guardian = Command::new("/bin/sh")
             .args(["-c", GUARDIAN])
             .process_group(0)
@@ -172,7 +174,9 @@ impl Launch {
             let reaped = guardian.wait();
             children.iter_mut().for_each(|(_, child)| drop(child.kill().and_then(|()| child.wait())));
             over.store(true, SeqCst);
-            reaped.and(ending)
+            let (mut ending, culprit) = (reaped.and(ending)?, blames.first());
+            ending.failures.sort_by_key(|&(rank, _)| Some(rank) != culprit);
+            Ok(ending)
         })
     }
 
@@ -191,6 +195,10 @@ impl Launch {
                 }
                 false
             });
+            // Frozen ranks that have outlived all others would be waited for for ever.
+            if children.len() < self.ranks && children.iter().all(|(_, child)| is_stopped(child)) {
+                children.iter_mut().try_for_each(|(_, child)| child.kill())?;
+            }
             let signal = Signal::from_named_raw(self.signals.load(SeqCst) as i32);
             let overdue = !self.keep_going && first_failure.is_some_and(|at| at.elapsed() >= REPORT_TIME);
             if signalled.is_none() && (signal.is_some() || overdue) {
@@ -201,6 +209,11 @@ impl Launch {
         }
         Ok(ending)
     }
+}
+
+fn is_stopped(child: &Child) -> bool {
+    let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    waitid(WaitId::Pid(Pid::from_child(child)), options).is_ok_and(|status| status.is_some())
 }
 
 /// A pipe that ends when the job is over, even if a daemon that a rank has started still holds it.

@@ -4,6 +4,8 @@
 //! each with the address of every other. [`Launch`] is the launcher behind `rankwise run`.
 
 #[cfg(target_os = "linux")]
+mod blame;
+#[cfg(target_os = "linux")]
 mod hub;
 #[cfg(target_os = "linux")]
 mod launch;
@@ -14,6 +16,8 @@ mod store;
 mod torch_store;
 pub mod wire;
 
+#[cfg(target_os = "linux")]
+pub use blame::blame;
 #[cfg(target_os = "linux")]
 pub use hub::{Address, Hub, HubEvent, HubWaker, LinkId, same_user};
 #[cfg(target_os = "linux")]

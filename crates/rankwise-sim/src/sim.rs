@@ -93,10 +93,11 @@ impl Sim {
     }
 
     /// Lets `fault` happen to the world rank `rank` at its call number `call`. Calls are counted from 0
-    /// over all communicators, and a group is one call.
+    /// over all communicators, and a group is one call. A run that would succeed without coming to it fails.
     ///
     /// # Panics
     /// If there is no such rank.
+    #[track_caller]
     pub fn inject(mut self, rank: usize, call: u64, fault: Fault) -> Sim {
         assert!(rank < self.size, "there is no rank {rank} among {}", self.size);
         self.faults.push((rank, call, fault));
@@ -242,6 +243,10 @@ impl Sim {
     ///
     /// # Errors
     /// If the run without the fault fails.
+    ///
+    /// # Panics
+    /// If `check` does, with the fault and its report.
+    #[track_caller]
     pub fn sweep<T: Send>(
         &self,
         fault: Fault,
@@ -251,8 +256,16 @@ impl Sim {
         let plain = self.record(&program);
         plain.report.map_or(Ok(()), Err)?;
         for (rank, steps) in plain.steps.iter().enumerate() {
-            (0..steps.len() as u64)
-                .for_each(|call| check(rank, call, self.clone().inject(rank, call, fault).record(&program)));
+            for call in 0..steps.len() as u64 {
+                let outcome = self.clone().inject(rank, call, fault).record(&program);
+                let report = outcome.report.as_ref().map_or("no report".into(), Report::to_string);
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| check(rank, call, outcome))) {
+                    panic!(
+                        "{}\nwith {fault:?} at call {call} of rank {rank}, which gave\n{report}",
+                        panic_text(&*panic)
+                    );
+                }
+            }
         }
         Ok(())
     }
@@ -300,6 +313,14 @@ fn finish<T>(
 
 fn conclude<T>(world: &World, results: Vec<Result<T, Failure>>) -> Outcome<T> {
     let (report, elapsed) = world.conclude();
+    let report = report.or_else(|| {
+        let made = |rank: usize| world.own[rank].started.load(std::sync::atomic::Ordering::Relaxed);
+        let (rank, call, fault) = world.faults.iter().find(|&&(rank, call, _)| made(rank) <= call)?;
+        Some(Report::new(
+            Verdict::Invalid,
+            format!("rank {rank} never came to call {call}, so the injected {fault:?} did not happen"),
+        ))
+    });
     let steps = world.own.iter().map(|own| std::mem::take(&mut *own.steps.lock())).collect();
     Outcome { results, report, steps, elapsed }
 }

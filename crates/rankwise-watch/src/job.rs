@@ -142,6 +142,9 @@ impl Job {
             .filter(|_| !std::thread::panicking())
             .for_each(|trace| trace.write(|lines| lines.open(self.rank, false)));
         let cause = self.cause();
+        if let Some(Error::Failed { rank, .. }) = cause {
+            rankwise_rendezvous::blame(rank);
+        }
         let goodbye = self.desk.node.lock().goodbye(cause);
         *self.desk.goodbye.lock() = Some(goodbye);
         self.desk.waker.wake();

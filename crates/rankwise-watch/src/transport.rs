@@ -49,6 +49,11 @@ pub trait Monitor: Send + Sync {
     /// Makes the running call and all later ones return an error.
     fn interrupt(&self);
 
+    /// Whether the transport's errors come from lost peers, so that the watch will learn their cause.
+    fn errors_are_losses(&self) -> bool {
+        false
+    }
+
     /// The last ticket that the device has finished, or the fault that it has run into.
     fn finished(&self) -> Result<u64> {
         Ok(u64::MAX)

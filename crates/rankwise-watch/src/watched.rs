@@ -93,8 +93,14 @@ impl Watched {
     #[cold]
     fn explain(&self, error: Error, calls: &[Call<'_>]) -> Error {
         if self.channel.failed.get().is_none() && matches!(error, Error::Mismatch(_) | Error::Backend(_)) {
-            self.job.tell(|node| node.ask(true));
-            self.job.wait(Some(Instant::now() + EXPLANATION_TIME), |_| self.channel.failed.get().map(drop));
+            let silence = self.job.tell(|node| {
+                node.ask(true);
+                node.silence
+            });
+            // The news of a loss may have to wait until a frozen rank on its way has been given up.
+            let is_loss = matches!(error, Error::Backend(_)) && self.channel.monitor.errors_are_losses();
+            let patience = EXPLANATION_TIME + if is_loss { silence } else { Duration::ZERO };
+            self.job.wait(Some(Instant::now() + patience), |_| self.channel.failed.get().map(drop));
         }
         self.abort(&error);
         self.channel.failed.get().unwrap_or(&error).during(self.job.rank, calls[0].signature())

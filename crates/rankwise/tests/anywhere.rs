@@ -76,6 +76,7 @@ fn a_rank_may_wait_for_others_while_they_shrink_without_it() {
             assert!(matches!(team.barrier(), Err(Error::Failed { rank: 0, .. })));
             std::thread::sleep(Duration::from_millis(if comm.rank() == 2 { 1300 } else { 0 }));
             assert_eq!(team.shrink()?.members(), [1, 2]);
+            team.close()?;
         }
         Ok(comm.barrier()?)
     });

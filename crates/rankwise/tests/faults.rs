@@ -128,3 +128,17 @@ fn survivors_shrink_and_go_on_wherever_a_rank_is_killed() {
     };
     Sim::new(4).sweep(Fault::Kill, program, check).unwrap();
 }
+
+#[test]
+fn a_fault_that_is_never_reached_fails_the_run() {
+    let report = Sim::new(2).inject(1, 1, Fault::Kill).run(|comm| Ok(comm.barrier()?)).unwrap_err();
+    assert!(report.summary.contains("rank 1 never came to call 1"), "{report}");
+}
+
+#[test]
+#[should_panic = "with Kill at call 0 of rank 0"]
+fn a_sweep_names_the_fault_that_fails_its_check() {
+    Sim::new(2)
+        .sweep(Fault::Kill, |comm| Ok(comm.barrier()?), |_, _, outcome| assert!(outcome.report.is_none()))
+        .unwrap();
+}

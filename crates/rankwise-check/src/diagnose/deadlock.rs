@@ -104,6 +104,9 @@ impl Matcher {
             ]
         };
         let hint = match () {
+            () if cycle.iter().all(|&rank| self.open_calls(rank).all(super::mismatch::is_message)) => {
+                "no message is buffered: let one side receive first, or use a SparseAllToAll; a share needs its map"
+            }
             () if all(|op| op == Op::Send) => return first("send", "receive"),
             () if all(|op| op == Op::Recv) => return first("receive", "send"),
             () if all(|op| !op.is_transfer()) => {

@@ -10,10 +10,16 @@ use crate::{CommId, Matcher, Report, Row, Verdict, agree, name_ranks};
 const SWAPPED: &str =
     "make the calls in one order on every rank; a HashMap, threads or completions can shuffle it";
 
+/// Whether the call is the first of a message's, by the label that `rankwise-exchange` gives it.
+pub(super) fn is_message(call: &Signature) -> bool {
+    call.label.as_deref() == Some("message header")
+}
+
 /// The hint for two calls that are meant to be the same one.
 fn field_hint(a: &Signature, b: &Signature) -> String {
     let elements = |call: &Signature| format!("{} elements of {}", call.count, call.dtype);
     match () {
+        () if is_message(a) != is_message(b) => "one side moves a message and the other plain data: pair send_message with recv_message, and share with map".into(),
         () if a.label.is_some() && b.label.is_some() && a.label != b.label => {
             format!("the labels differ, so two calls are probably swapped: {SWAPPED}")
         }

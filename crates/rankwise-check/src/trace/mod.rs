@@ -75,6 +75,8 @@ struct Record {
     lines: Vec<Line>,
     /// Whether the record may stop before the rank did.
     open: bool,
+    /// Whether it has a mark, as a real job writes for every rank.
+    is_marked: bool,
 }
 
 /// A whole job's calls, as a [`Reader`] has read them.
@@ -92,7 +94,7 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// What was left out in reading.
+    /// What was left out in reading, or seems to be missing.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }

@@ -48,7 +48,16 @@ impl Reader {
     }
 
     /// The trace of all files read.
-    pub fn finish(self) -> Result<Trace, NotATrace> {
+    pub fn finish(mut self) -> Result<Trace, NotATrace> {
+        let records = &self.trace.records;
+        let is_absent = |&rank: &usize| !records[rank].is_marked && records[rank].lines.is_empty();
+        let absent: Vec<_> = (0..records.len()).filter(is_absent).collect();
+        if !absent.is_empty() && records.iter().any(|record| record.is_marked) {
+            let absent = crate::name_ranks(absent);
+            self.trace
+                .warnings
+                .push(format!("there is no line of {absent}, which counts as finished: is a file missing?"));
+        }
         if self.has_header { Ok(self.trace) } else { Err(NotATrace("there is no trace to read".into())) }
     }
 
@@ -184,8 +193,8 @@ impl Reader {
         let Text(mark) = get("mark", fields.mark)?;
         let record = &mut self.trace.records[rank];
         match &*mark {
-            "open" => record.open = true,
-            "end" => record.open = false,
+            "open" => (record.open, record.is_marked) = (true, true),
+            "end" => (record.open, record.is_marked) = (false, true),
             "close" => self.trace.closed.push(seat),
             "position" => {
                 let position = serde_json::from_slice(line)

@@ -39,6 +39,7 @@ struct Shared {
     /// What every call returns from now on.
     ended: OnceLock<Error>,
     closed: AtomicBool,
+    shrunk: AtomicBool,
     /// In nanoseconds; `u64::MAX` for none.
     timeout: AtomicU64,
     refused: AtomicU32,
@@ -99,6 +100,7 @@ impl Comm {
             own: Mutex::default(),
             ended: OnceLock::new(),
             closed: AtomicBool::new(false),
+            shrunk: AtomicBool::new(false),
             timeout: timeout.into(),
             refused: 0.into(),
             splits: 0.into(),
@@ -202,7 +204,9 @@ impl Comm {
 
     async fn run_shrink(self) -> Result<Comm> {
         self.fail(Error::failed(self.world_rank(), format!("called shrink on \"{}\"", self.name())));
-        Ok(self.child(self.backend.shrink().await?))
+        let child = self.child(self.backend.shrink().await?);
+        self.shared.shrunk.store(true, Relaxed);
+        Ok(child)
     }
 
     /// The error so far, if any. It does not wait.
@@ -243,7 +247,8 @@ impl Comm {
     /// As for [`synchronize`](Self::synchronize), and if a message to oneself was never received.
     pub fn close(&self) -> Result<()> {
         self.wait_for_lane()?;
-        let synchronized = self.synchronize();
+        // A shrink has dealt with the failure.
+        let synchronized = if self.shared.shrunk.load(Relaxed) { Ok(()) } else { self.synchronize() };
         if self.shared.closed.swap(true, Relaxed) {
             return synchronized;
         }

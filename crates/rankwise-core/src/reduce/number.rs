@@ -50,6 +50,7 @@ pub(super) trait Stored: Pod {
     /// Whether a sum can overflow `Wide` though the mean fits `Self`, so that a mean scales its inputs down.
     const SCALED: bool = false;
     /// Whether the processor's F16C instructions convert it.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     const F16: bool = false;
     fn widen(self) -> Self::Wide;
     fn narrow(wide: Self::Wide) -> Self;

@@ -53,7 +53,7 @@ pub(crate) struct Node {
     size: usize,
     log: Arc<SharedLog>,
     /// How long a neighbour may be silent.
-    silence: Duration,
+    pub(crate) silence: Duration,
     tree: Tree,
     tree_is_stale: bool,
     heard: HashMap<usize, Instant>,
