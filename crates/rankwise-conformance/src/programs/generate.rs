@@ -21,12 +21,12 @@ const OPERATORS: &[ReduceOp] = &[ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Min, R
 const COUNTS: &[usize] = &[1, 0, 2, 3, 17, 1, 2, 300, 5, 1, 2, 3, 4, 1, 2, 9001];
 const LABELS: &[Option<&str>] = &[None, None, Some("a"), Some("b")];
 
-/// Choices, one a byte, and all 0 once the bytes run out.
-struct Choices<'a>(std::slice::Iter<'a, u8>);
+/// Choices, one a byte. Once the bytes run out they seed the rest, so that a fuzzer's short inputs are rich too.
+struct Choices<'a>(std::slice::Iter<'a, u8>, fastrand::Rng);
 
 impl Choices<'_> {
     fn below(&mut self, bound: usize) -> usize {
-        self.0.next().map_or(0, |&byte| usize::from(byte) % bound.max(1))
+        usize::from(self.0.next().copied().unwrap_or_else(|| self.1.u8(..))) % bound.max(1)
     }
 
     fn of<T: Copy>(&mut self, options: &[T]) -> T {
@@ -40,9 +40,10 @@ impl Choices<'_> {
 }
 
 impl Program {
-    /// The program that `bytes` stand for. Small changes to them make small changes to it, as a fuzzer wants.
+    /// The program that `bytes` stand for. Each byte is one choice, as a fuzzer wants.
     pub fn from_bytes(bytes: &[u8]) -> Program {
-        let mut choices = Choices(bytes.iter());
+        let seed = bytes.iter().fold(1u64, |seed, &byte| seed.wrapping_mul(257).wrapping_add(byte.into()));
+        let mut choices = Choices(bytes.iter(), fastrand::Rng::with_seed(seed));
         let size = 1 + choices.below(5);
         let damages: Vec<_> =
             (0..choices.of(&[0, 0, 1, 1, 2])).map(|_| [0; 4].map(|_| choices.below(256))).collect();
