@@ -4,5 +4,7 @@
 use rankwise_conformance::programs::Program;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    Program::from_bytes(bytes).check_simulated(|comm| comm).unwrap_or_else(|difference| panic!("{difference}"));
+    Program::from_bytes(bytes)
+        .check_simulated(|comm| comm)
+        .unwrap_or_else(|difference| panic!("{difference}"));
 });
