@@ -30,7 +30,7 @@ void all_reduce(const std::shared_ptr<gloo::Context> &context, std::vector<T> &d
 // Prints the median of single calls in place, each on fresh input and after a barrier, on the slower rank.
 bool measure(const std::shared_ptr<gloo::Context> &context, size_t bytes) {
   std::vector<float> data(bytes / sizeof(float));
-  std::vector<double> times(std::clamp<size_t>((size_t{128} << 20) / bytes, 12, 300));
+  std::vector<double> times(std::clamp<size_t>((size_t{128} << 20U) / bytes, 12, 300));
   for (auto &time : times) {
     std::ranges::fill(data, 1.0F);
     gloo::BarrierOptions barrier(context);
@@ -59,7 +59,7 @@ int main() {
   gloo::rendezvous::FileStore store(folder);
   context->connectFullMesh(store, device);
   bool right = true;
-  for (size_t bytes = 64; bytes <= size_t{64} << 20; bytes *= 16) {
+  for (size_t bytes = 64; bytes <= size_t{64} << 20U; bytes *= 16) {
     right = measure(context, bytes) && right;
   }
   if (rank == 0) {
