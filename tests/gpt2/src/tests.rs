@@ -62,7 +62,7 @@ fn a_rank_that_lacks_a_layer_is_a_mismatch() {
     });
     let report = report.unwrap_err();
     assert_eq!(report.verdict, Verdict::Mismatch);
-    assert!(report.to_string().contains("rank 3     all_gather_v"), "{report}");
+    assert!(report.to_string().contains("rank 3       all_gather_v"), "{report}");
 }
 
 #[test]
