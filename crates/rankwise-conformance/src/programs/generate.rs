@@ -1,4 +1,4 @@
-//! From bytes to a program: a sound one first, and then perhaps some damage.
+//! From bytes to a program: a mostly sound one first, and then perhaps some damage.
 
 use rankwise_core::{Op, ReduceOp};
 
@@ -80,7 +80,12 @@ impl Program {
             } else {
                 let op = choices.of(COLLECTIVES);
                 let call = choices.call(op, members.len());
-                calls.iter_mut().for_each(|calls| calls.push(call.clone()));
+                // Now and then each member has its own label: two may clash while both agree with a third.
+                let own_labels = choices.below(16) == 1;
+                for calls in &mut calls {
+                    let label = if own_labels { choices.of(LABELS) } else { call.label };
+                    calls.push(Call { label, ..call.clone() });
+                }
             }
         }
         let blocking = choices.below(256);
