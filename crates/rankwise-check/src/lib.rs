@@ -13,3 +13,6 @@ mod waits;
 
 pub use matcher::{CommId, Matcher, Pair, Seat};
 pub use report::{Report, Row, Stuck, Verdict, name_ranks};
+
+/// The label of a message's first transfer, by which a report tells it from plain data.
+pub const MESSAGE_LABEL: &str = "message header";

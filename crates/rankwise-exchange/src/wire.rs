@@ -194,12 +194,13 @@ async fn run(comm: &Comm, mut routes: Vec<Route>) -> Result<Vec<Route>> {
         )
     };
     let headers: Vec<_> = routes.iter().zip(&manifests).map(header).collect();
-    let headers = comm.label("message header").direct().start().group(headers, |group, headers| {
-        for (peer, outgoing, incoming) in headers {
-            outgoing.iter().for_each(|header| group.send(header, *peer));
-            incoming.iter_mut().for_each(|header| group.recv(header, *peer));
-        }
-    });
+    let headers =
+        comm.label(rankwise_check::MESSAGE_LABEL).direct().start().group(headers, |group, headers| {
+            for (peer, outgoing, incoming) in headers {
+                outgoing.iter().for_each(|header| group.send(header, *peer));
+                incoming.iter_mut().for_each(|header| group.recv(header, *peer));
+            }
+        });
 
     let mut pairs = Vec::new();
     for ((index, route), ((peer, _, heard), manifest)) in

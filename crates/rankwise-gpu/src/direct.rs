@@ -87,17 +87,7 @@ unsafe fn push(
     let mut offers: Vec<[Ticket; 2]> =
         transfers.iter().map(|transfer| [ticket(transfer), [transfer.2.len as u64; 9]]).collect();
     let backward = |op| if op == Op::Send { Op::Recv } else { Op::Send };
-    // SAFETY: each transfer has its own part of `offers`.
-    unsafe {
-        over_shm(
-            shm,
-            call,
-            transfers
-                .iter()
-                .zip(&mut offers)
-                .map(|(&(op, peer, _), offer)| (backward(op), peer, Span::of_mut(offer))),
-        )
-    }?;
+    pass_notes(shm, call, transfers, backward, &mut offers)?;
 
     let mut pushed = vec![[0]; transfers.len()];
     for ((&(op, _, from), [ticket, len]), pushed) in transfers.iter().zip(offers).zip(&mut pushed) {
@@ -113,16 +103,19 @@ unsafe fn push(
         }
     }
     pushed.contains(&[1]).then(drain).transpose()?;
-    // SAFETY: each transfer has its own part of `pushed`.
-    unsafe {
-        over_shm(
-            shm,
-            call,
-            transfers
-                .iter()
-                .zip(&mut pushed)
-                .map(|(&(op, peer, _), pushed)| (op, peer, Span::of_mut(pushed))),
-        )
-    }?;
+    pass_notes(shm, call, transfers, |op| op, &mut pushed)?;
     Ok(pushed)
+}
+
+/// Passes a note for each transfer between its two ranks, in the direction that `way` makes of the transfer's.
+fn pass_notes<T: rankwise_core::Pod, const N: usize>(
+    shm: &mut dyn Transport,
+    call: &Call<'_>,
+    transfers: &[Transfer],
+    way: impl Fn(Op) -> Op,
+    notes: &mut [[T; N]],
+) -> Result<()> {
+    let notes = transfers.iter().zip(notes).map(|(&(op, peer, _), note)| (way(op), peer, Span::of_mut(note)));
+    // SAFETY: each transfer has its own note, which is borrowed for this call.
+    unsafe { over_shm(shm, call, notes) }.map(drop)
 }

@@ -10,9 +10,9 @@ use crate::{CommId, Matcher, Report, Row, Verdict, agree, name_ranks};
 const SWAPPED: &str =
     "make the calls in one order on every rank; a HashMap, threads or completions can shuffle it";
 
-/// Whether the call is the first of a message's, by the label that `rankwise-exchange` gives it.
+/// Whether the call is the first of a message's.
 pub(super) fn is_message(call: &Signature) -> bool {
-    call.label.as_deref() == Some("message header")
+    call.label.as_deref() == Some(crate::MESSAGE_LABEL)
 }
 
 /// The hint for two calls that are meant to be the same one.
