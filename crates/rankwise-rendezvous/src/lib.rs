@@ -25,7 +25,7 @@ pub use launch::{Ending, Launch, Signals, Stream};
 #[cfg(target_os = "linux")]
 pub use meet::{Contact, Lobby, Roster, meet};
 pub use place::{Launcher, Place};
-pub use store::Store;
+pub use store::{MemoryStore, Store};
 
 /// 128 random bits, for names and secrets that others must not guess.
 pub fn random() -> rankwise_core::Result<u128> {

@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use std::os::linux::net::SocketAddrExt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rankwise_core::Result;
-use rankwise_rendezvous::{Launcher, Lobby, Place, Roster, Store, meet, wire};
+use rankwise_rendezvous::{Launcher, Lobby, MemoryStore, Place, Roster, Store, meet, wire};
 use rstest::rstest;
 
 const PATIENT: Duration = Duration::from_secs(30);
@@ -113,38 +113,22 @@ fn a_port_in_use_and_a_second_rank_0_are_named() {
 }
 
 /// The job's name, which rank 0 publishes once it listens.
-fn invitation(store: &Table) -> String {
+fn invitation(store: &MemoryStore) -> String {
     let published = (0..3000).find_map(|_| {
-        store.0.lock().unwrap().values().next().cloned().or_else(|| {
-            std::thread::sleep(Duration::from_millis(10));
-            None
-        })
+        std::thread::sleep(Duration::from_millis(10));
+        store.get("rankwise/invitation/").unwrap()
     });
     wire::decode(&published.unwrap()).unwrap()
 }
 
-#[derive(Default)]
-struct Table(Mutex<HashMap<String, Vec<u8>>>);
-
-impl Store for Table {
-    fn set(&self, key: &str, value: &[u8]) -> std::io::Result<()> {
-        self.0.lock().unwrap().insert(key.into(), value.into());
-        Ok(())
-    }
-
-    fn get(&self, key: &str) -> std::io::Result<Option<Vec<u8>>> {
-        Ok(self.0.lock().unwrap().get(key).cloned())
-    }
-}
-
-fn through(store: &Arc<Table>, rank: usize) -> std::thread::JoinHandle<Result<Roster>> {
+fn through(store: &Arc<MemoryStore>, rank: usize) -> std::thread::JoinHandle<Result<Roster>> {
     let place = Place::with_store(rank, 2, store.clone()).unwrap();
     std::thread::spawn(move || meet(&place, "shm", PATIENT))
 }
 
 #[test]
 fn a_restarted_job_is_not_misled_by_what_its_store_holds() {
-    let store = Arc::new(Table::default());
+    let store = Arc::new(MemoryStore::default());
     for _ in 0..3 {
         let guest = through(&store, 1);
         std::thread::sleep(Duration::from_millis(30));
@@ -155,7 +139,7 @@ fn a_restarted_job_is_not_misled_by_what_its_store_holds() {
 #[test]
 fn another_protocol_version_is_named() {
     use std::hash::BuildHasher;
-    let store = Arc::new(Table::default());
+    let store = Arc::new(MemoryStore::default());
     let (host, job) = (through(&store, 0), invitation(&store));
     let name = format!(
         "rankwise-{}-{:x}",

@@ -50,7 +50,7 @@ pub use rankwise_core::{
 pub use rankwise_exchange as exchange;
 #[cfg(feature = "cuda")]
 pub use rankwise_nccl::cudarc;
-pub use rankwise_rendezvous::Store;
+pub use rankwise_rendezvous::{MemoryStore, Store};
 #[cfg(feature = "sim")]
 #[doc(inline)]
 pub use rankwise_sim as sim;

@@ -1,32 +1,17 @@
 //! The NCCL and RCCL backends, through their real loading path, with a thread for each rank.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rankwise::exchange::Plan;
-use rankwise::{Backend, Comm, Failure, Init, ReduceOp, Store};
-
-#[derive(Default)]
-struct Table(Mutex<HashMap<String, Vec<u8>>>);
-
-impl Store for Table {
-    fn set(&self, key: &str, value: &[u8]) -> std::io::Result<()> {
-        self.0.lock().unwrap().insert(key.into(), value.into());
-        Ok(())
-    }
-
-    fn get(&self, key: &str) -> std::io::Result<Option<Vec<u8>>> {
-        Ok(self.0.lock().unwrap().get(key).cloned())
-    }
-}
+use rankwise::{Backend, Comm, Failure, Init, MemoryStore, ReduceOp};
 
 fn job(
     init: Init,
     size: usize,
     rank: impl Fn(Comm) -> Result<(), Failure> + Sync,
 ) -> Vec<Result<(), Failure>> {
-    let store = Arc::new(Table::default());
+    let store = Arc::new(MemoryStore::default());
     std::thread::scope(|scope| {
         let start = |number| {
             let (init, rank) = (init.clone().store(number, size, store.clone()), &rank);
