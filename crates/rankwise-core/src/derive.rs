@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use crate::call::{Buffers, NO_SPANS};
 use crate::device::copy;
 use crate::reduce::{Reduction, Threads};
 use crate::{
@@ -184,9 +185,9 @@ pub fn choice(call: &Call<'_>) -> Result<Option<(usize, usize)>> {
 /// The all-gather of a split, with room for every member's choice in `table`.
 pub fn choices<'b>(call: &'b Call<'_>, identity: &Identity, table: &'b mut Vec<u64>) -> Result<Call<'b>> {
     table.resize(3 * identity.size(), 0);
-    let mut all = Call::draft(call.signature().clone(), identity);
-    (all.timeout, all.may_block) = (call.timeout, call.may_block);
-    let buffers = crate::call::Buffers::apart(call.input::<u64>()?.into(), table.as_mut_slice().into());
+    let mut all =
+        Call::new(call.signature().clone(), (identity.rank(), identity.size()), call.manner, NO_SPANS);
+    let buffers = Buffers::apart(call.input::<u64>()?.into(), table.as_mut_slice().into());
     all.fit(buffers, identity.members()).map_err(|fault| Error::Invalid(fault.cause))?;
     Ok(all)
 }

@@ -12,19 +12,24 @@ use rankwise_core::derive::Rounds;
 use rankwise_core::reduce::{Reduction, STREAM_BYTES};
 use rankwise_core::{Call, Op, Result, Signature, Span, Stamp};
 
-use crate::cache::{self, copy};
+use crate::cache::{self, Way};
 use crate::group::Group;
 use crate::signal::Word;
 
 /// A post's source, unless it is the offset of direct data.
 const STAGED: u64 = u64::MAX;
 const NOTHING: u64 = u64::MAX - 1;
+/// Set beside an offset if the data stays as it is for the whole call.
+const STAYS: u64 = 1 << 62;
 
 /// Up to this many bytes, copying is quicker than the step that direct data adds.
 const COPY_UP_TO: usize = 2048;
 /// Up to this many bytes from all peers, every member of an all-reduce reduces the whole buffer. Above,
 /// each reduces a share and then fetches the others'.
 const WHOLE_UP_TO: usize = 16 << 10;
+/// Up to this many bytes, two members whose inputs stay reduce each other's shares too. That reads no more of
+/// the peer than fetching its result, and leaves the outputs in their owners' caches alone.
+const BOTH_SHARES_UP_TO: usize = 4 << 20;
 
 /// What a member puts up for a pull.
 #[derive(Clone, Copy)]
@@ -35,8 +40,17 @@ struct Offer {
     block: usize,
     /// Whether inputs have a block for each member. The last blocks may be short.
     by_member: bool,
-    /// Whether peers may read `input` where it is.
-    direct: bool,
+    exposure: Exposure,
+}
+
+/// For how long peers may read an input where it is.
+#[derive(Clone, Copy, PartialEq)]
+enum Exposure {
+    Never,
+    /// In this pull.
+    Pull,
+    /// For the rest of the call.
+    Call,
 }
 
 /// What one collective keeps over its steps.
@@ -106,6 +120,12 @@ impl Group {
         self.meet(run)
     }
 
+    /// The address of `len` bytes from `start` of the direct data at `source`.
+    #[inline(always)]
+    fn locate(&self, source: u64, start: usize, len: usize) -> Result<*const u8> {
+        self.host.arena.at((source & !STAYS).saturating_add(start as u64), len)
+    }
+
     /// Exposes `offer`, and calls `take` with each chunk: its range within a block, and for each member the
     /// address of that range in the block for this rank. Those are readable for the range's length, but
     /// hold nothing of use for a member without an input or past the end of a short block.
@@ -116,14 +136,16 @@ impl Group {
         offer: Offer,
         mut take: impl FnMut(&[*const u8], Range<usize>),
     ) -> Result<()> {
-        let Offer { input, block, by_member, direct } = offer;
+        let Offer { input, block, by_member, exposure } = offer;
         let (rank, blocks) = (self.identity.rank(), if by_member { self.identity.size() } else { 1 });
         let mine = if by_member { rank } else { 0 };
         let chunk =
             if block * blocks <= self.layout.room { block } else { self.layout.room / blocks / 64 * 64 };
         let source = match self.host.arena.offset_of(input) {
             _ if input.len == 0 => NOTHING,
-            Some(offset) if direct && block * blocks > COPY_UP_TO => offset as u64,
+            Some(offset) if exposure != Exposure::Never && block * blocks > COPY_UP_TO => {
+                offset as u64 | if exposure == Exposure::Call { STAYS } else { 0 }
+            }
             _ => STAGED,
         };
         let mut start = 0;
@@ -148,10 +170,7 @@ impl Group {
                         board.staged(self.step, chunk * blocks).wrapping_add(mine * chunk)
                     }
                     STAGED | NOTHING => self.host.arena.at(0, range.len())?,
-                    offset => self
-                        .host
-                        .arena
-                        .at(offset.saturating_add((mine * block + start) as u64), range.len())?,
+                    offset => self.locate(offset, mine * block + start, range.len())?,
                 };
             }
             self.sources.0[rank] = input.ptr.wrapping_add(mine * block + start);
@@ -181,7 +200,7 @@ impl Group {
         &mut self,
         run: &mut Run<'_>,
         offer: Offer,
-        stream: bool,
+        way: Way,
         place: impl Fn(usize) -> Span,
     ) -> Result<()> {
         let rank = self.identity.rank();
@@ -190,7 +209,7 @@ impl Group {
             for member in (rank..sources.len()).chain(0..rank) {
                 let place = place(member);
                 // SAFETY: the source is readable for the part, which is this rank's own input or apart from all.
-                unsafe { copy(sources[member], place.slice(clip(&range, place.len)), stream) };
+                unsafe { way.copy(sources[member], place.slice(clip(&range, place.len))) };
             }
         })
     }
@@ -201,35 +220,50 @@ impl Group {
             return self.all_reduce_in_shares(run, input, output);
         }
         // In place, this rank would overwrite what its peers still read.
-        self.pull_reduced(
-            run,
-            Offer { input, block: input.len, by_member: false, direct: input.ptr != output.ptr },
-            output,
-        )
+        let exposure = if input.ptr == output.ptr { Exposure::Never } else { Exposure::Pull };
+        self.pull_reduced(run, Offer { input, block: input.len, by_member: false, exposure }, output)
     }
 
     fn all_reduce_in_shares(&mut self, run: &mut Run<'_>, input: Span, output: Span) -> Result<()> {
-        let (rank, size, stream) = (self.identity.rank(), self.identity.size(), output.len >= STREAM_BYTES);
-        // Peers fetch a share from the output, unless they cannot reach that or it is written past the cache.
-        let scratch =
-            (stream || self.host.arena.offset_of(output).is_none()).then(|| self.scratch()).transpose()?;
+        let (rank, size) = (self.identity.rank(), self.identity.size());
+        let stays = size == 2 && input.ptr != output.ptr && input.len <= BOTH_SHARES_UP_TO;
+        let exposure = if stays { Exposure::Call } else { Exposure::Pull };
+
         // A segment's shares are still in their owners' caches when the others fetch them.
         let segment = self.layout.room * size;
         for range in (0..input.len).step_by(segment).map(|start| start..input.len.min(start + segment)) {
             let (input, output) = (input.slice(range.clone()), output.slice(range));
             let block = input.len.div_ceil(size).next_multiple_of(64);
-            let share =
-                |member: usize| output.slice(clip(&(member * block..(member + 1) * block), output.len));
-            let own = scratch.map_or(share(rank), |scratch| scratch.slice(0..share(rank).len));
-            self.pull_reduced(run, Offer { input, block, by_member: true, direct: true }, own)?;
-            self.pull_copied(
-                run,
-                Offer { input: own, block, by_member: false, direct: true },
-                stream,
-                share,
-            )?;
+            let range_of = |member: usize| clip(&(member * block..(member + 1) * block), output.len);
+            let share = |member: usize| output.slice(range_of(member));
+            self.pull_reduced(run, Offer { input, block, by_member: true, exposure }, share(rank))?;
+            if !(stays && self.reduce_peers_share(run, input, output, range_of(1 - rank))?) {
+                let result = Offer { input: share(rank), block, by_member: false, exposure: Exposure::Pull };
+                self.pull_copied(run, result, Way::System, share)?;
+            }
         }
         Ok(())
+    }
+
+    /// Reduces `range` of the inputs of two members, if both have just posted that those stay. Says whether.
+    fn reduce_peers_share(
+        &self,
+        run: &Run<'_>,
+        input: Span,
+        output: Span,
+        range: Range<usize>,
+    ) -> Result<bool> {
+        let posted = [0, 1].map(|member| self.members[member].board.post(self.step).source.load(Relaxed));
+        if !posted.iter().all(|source| (STAYS..NOTHING).contains(source)) {
+            return Ok(false);
+        }
+        let (peer, part) = (1 - self.identity.rank(), output.slice(range.clone()));
+        let mut sources = [input.slice(range.clone()).ptr.cast_const(); 2];
+        sources[peer] = self.locate(posted[peer], range.start, part.len)?;
+        let reduction = Reduction::new(run.call.dtype, run.call.reduce);
+        // SAFETY: both sources are readable for the part, and the call is not in place.
+        unsafe { reduction.run_raw(&sources, part.ptr, part.len, self.host.threads) };
+        Ok(true)
     }
 
     #[inline]
@@ -246,8 +280,8 @@ impl Group {
             was_direct: false,
         };
         let by_member = matches!(op, Op::ReduceScatter | Op::Scatter | Op::AllToAll);
-        let offer = Offer { input, block, by_member, direct: true };
-        let stream = output.len >= STREAM_BYTES;
+        let offer = Offer { input, block, by_member, exposure: Exposure::Pull };
+        let way = Way::to_output(block, output.len);
         let block_of =
             |member: usize| output.slice(clip(&(member * block..(member + 1) * block), output.len));
         match op {
@@ -260,7 +294,7 @@ impl Group {
             Op::AllGatherV if output.len > 0 => {
                 let places: Vec<_> = call.blocks().map(|(_, place)| output.slice(place)).collect();
                 let block = places.iter().map(|place| place.len).max().unwrap_or(0);
-                self.pull_copied(&mut run, Offer { block, ..offer }, stream, |member| places[member])?;
+                self.pull_copied(&mut run, Offer { block, ..offer }, way, |member| places[member])?;
             }
             _ if block == 0 => _ = self.pause(&mut run, NOTHING)?,
             Op::AllReduce => self.all_reduce(&mut run, input, output)?,
@@ -269,11 +303,11 @@ impl Group {
                 self.pull_copied(
                     &mut run,
                     offer,
-                    stream,
+                    way,
                     |member| if member == root { output } else { Span::EMPTY },
                 )?
             }
-            _ => self.pull_copied(&mut run, offer, stream, block_of)?,
+            _ => self.pull_copied(&mut run, offer, way, block_of)?,
         }
         if run.must_close {
             self.pause(&mut run, NOTHING)?;

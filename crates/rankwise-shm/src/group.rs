@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use rankwise_core::{Call, Error, Identity, Result, Span};
+use rankwise_core::{Call, Error, Identity, Result};
 use rankwise_watch::{Flight, Monitor, Transport};
 
 use crate::arena::Pages;
@@ -50,11 +50,10 @@ pub(crate) struct Group {
     pub(crate) layout: Layout,
     /// The last step that this rank has posted.
     pub(crate) step: u64,
-    scratch: Option<Span>,
     pub(crate) channels: Vec<Channel>,
     /// Each member's data in the current step.
     pub(crate) sources: Sources,
-    /// The board, the scratch and the rings of the channels.
+    /// The board and the rings of the channels.
     pub(crate) memory: Vec<Pages>,
     sleeps: u64,
     interrupter: Arc<Interrupter>,
@@ -87,21 +86,12 @@ impl Group {
             own,
             layout,
             step: 0,
-            scratch: None,
             channels,
             sources,
             memory: vec![board],
             sleeps: 0,
             interrupter,
         }
-    }
-
-    /// As much of this rank's region as a step can stage.
-    pub(crate) fn scratch(&mut self) -> Result<Span> {
-        if self.scratch.is_none() {
-            self.memory.push(self.host.arena.alloc(self.layout.room)?);
-        }
-        Ok(*self.scratch.get_or_insert(self.memory[self.memory.len() - 1].span()))
     }
 
     /// Wakes those of `peers` that sleep for what this rank has just posted.

@@ -7,10 +7,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use rankwise_core::reduce::STREAM_BYTES;
 use rankwise_core::{Call, Op, Result, Span, Stamp};
 
 use crate::board::{INLINE, PIECES};
+use crate::cache::Way;
 use crate::group::Group;
 use crate::signal::Word;
 
@@ -103,7 +103,7 @@ impl Group {
         let len = if source & DIRECT == 0 { rest.len.min(PIECE) } else { rest.len };
         let from = if rest.len <= INLINE { inline } else { self.host.arena.at(source & !DIRECT, len)? };
         // SAFETY: `from` is readable for `len` bytes, which the borrowed output has.
-        unsafe { crate::cache::copy(from, rest.slice(0..len), flow.moved + rest.len >= STREAM_BYTES) };
+        unsafe { Way::to_output(len, flow.moved + rest.len).copy(from, rest.slice(0..len)) };
         if source & DIRECT != 0 {
             self.check_stayed(flow.peer, u64::MAX)?;
         }

@@ -184,7 +184,7 @@ impl Comm {
         self.usable()?;
         let choice = derive::encode_choice(color, key);
         let mut call = self.draft(Signature::new(Op::Split), site).of_choice(&choice);
-        call.may_block = may_block;
+        call.manner.may_block = may_block;
         self.backend.observe(Event::Starting(std::slice::from_ref(&call)));
         let child = self.backend.clone().split(&mut call, self.shared.splits.fetch_add(1, Relaxed)).await;
         Ok(child.map_err(|error| self.fail(error))?.map(|child| self.child(child)))

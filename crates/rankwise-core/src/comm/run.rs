@@ -4,8 +4,8 @@ use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::Comm;
-use crate::call::Buffers;
+use super::{Comm, Shared};
+use crate::call::{Buffers, Manner, NO_SPANS};
 use crate::wait::{block_on, may_block};
 use crate::{
     Access, Call, Distance, Error, Event, Fault, Memory, MemoryKind, Mover, Refusal, Result, Signature, Site,
@@ -22,18 +22,19 @@ impl Drop for Unwinding<'_> {
 
 impl Comm {
     #[inline(always)]
-    pub(super) fn draft<'a>(&self, mut signature: Signature, site: &'static Location<'static>) -> Call<'a> {
-        signature.site = Site::Code(self.site.unwrap_or(site));
-        signature.label.clone_from(&self.label);
-        if !signature.op.is_transfer() {
-            signature.refused = self.shared.refused.load(Relaxed);
-        }
-        let mut call = Call::draft(signature, &self.shared.identity);
-        call.direct = self.direct;
-        call.timeout = Some(self.shared.timeout.load(Relaxed))
-            .filter(|&nanos| nanos != u64::MAX)
-            .map(Duration::from_nanos);
-        call
+    pub(super) fn draft<'a>(&self, signature: Signature, site: &'static Location<'static>) -> Call<'a> {
+        let Shared { refused, timeout, identity, .. } = &*self.shared;
+        let timeout = Some(timeout.load(Relaxed)).filter(|&nanos| nanos != u64::MAX);
+        // Built in one piece: filling it in and then moving it would stall a small call.
+        let signature = Signature {
+            site: Site::Code(self.site.unwrap_or(site)),
+            label: self.label.clone(),
+            refused: if signature.op.is_transfer() { 0 } else { refused.load(Relaxed) },
+            ..signature
+        };
+        let manner =
+            Manner { timeout: timeout.map(Duration::from_nanos), may_block: false, direct: self.direct };
+        Call::new(signature, (identity.rank(), identity.size()), manner, NO_SPANS)
     }
 
     /// Checks the arguments of a drafted call.
@@ -105,7 +106,7 @@ impl Comm {
 
     #[inline(never)]
     pub(super) fn run_blocking(&self, calls: &mut [Call<'_>]) -> Result<()> {
-        calls.iter_mut().for_each(|call| call.may_block = true);
+        calls.iter_mut().for_each(|call| call.manner.may_block = true);
         if self.shared.observed {
             self.backend.observe(Event::Issuing(calls));
         }

@@ -101,7 +101,7 @@ impl<'env> Start<'_, 'env> {
                     && calls.iter().all(|call| call.memory() != Memory::Host),
                 Relaxed,
             );
-            calls.iter_mut().for_each(|call| call.may_block = comm.lane.blocks());
+            calls.iter_mut().for_each(|call| call.manner.may_block = comm.lane.blocks());
             comm.backend.observe(Event::Issuing(&calls));
             yield_once().await;
             let result = guarded(&comm, async { comm.pass_on(comm.begin(&mut calls)?).await }).await;

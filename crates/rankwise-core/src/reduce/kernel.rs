@@ -115,15 +115,36 @@ unsafe fn run<T: Stored, const N: usize, const OP: u8, const LEVEL: u8>(
                 at += size_of::<T>();
                 continue;
             }
-            while range.end - at >= LINE {
-                store::<T, N, LEVEL>(output.add(at), combine::<T, N, OP, LEVEL>(inputs, at, mean), stream);
-                at += LINE;
+            let whole = at..range.end - (range.end - at) % LINE;
+            at = whole.end;
+            // With a known number of inputs the loop has no inner one, and keeps up with the nearest cache.
+            match *inputs {
+                [a] if size_of::<T>() == 1 => run_lines::<T, N, OP, LEVEL>(&[a], output, whole, mean, stream),
+                [a, b] => run_lines::<T, N, OP, LEVEL>(&[a, b], output, whole, mean, stream),
+                _ => run_lines::<T, N, OP, LEVEL>(inputs, output, whole, mean, stream),
             }
         }
         #[cfg(target_arch = "x86_64")]
         if stream {
             x86::_mm_sfence();
         }
+    }
+}
+
+/// # Safety
+/// As for [`run`]. `range` is whole lines, which are aligned in the output if `stream`.
+#[inline(always)]
+unsafe fn run_lines<T: Stored, const N: usize, const OP: u8, const LEVEL: u8>(
+    inputs: &[*const u8],
+    output: *mut u8,
+    Range { start: mut at, end }: Range<usize>,
+    mean: (T::Wide, T::Wide),
+    stream: bool,
+) {
+    while at < end {
+        // SAFETY: by the caller's promise.
+        unsafe { store::<T, N, LEVEL>(output.add(at), combine::<T, N, OP, LEVEL>(inputs, at, mean), stream) };
+        at += LINE;
     }
 }
 
@@ -262,10 +283,19 @@ mod tests {
                 continue;
             }
             let result = |level, stream| {
-                let mut output = vec![0u64; 125];
-                // SAFETY: all buffers have 1,000 bytes, and the level is at most the best.
-                unsafe { select(dtype, op, level)(&pointers, output.as_mut_ptr().cast(), 0..1000, stream) };
-                output
+                [1, 2, 3].map(|inputs| {
+                    let mut output = vec![0u64; 125];
+                    // SAFETY: all buffers have 1,000 bytes, and the level is at most the best.
+                    unsafe {
+                        select(dtype, op, level)(
+                            &pointers[..inputs],
+                            output.as_mut_ptr().cast(),
+                            0..1000,
+                            stream,
+                        )
+                    };
+                    output
+                })
             };
             for level in (0..=Level::best().0).map(Level) {
                 assert_eq!(result(level, false), result(Level::best(), false), "{dtype} {op} {level:?}");

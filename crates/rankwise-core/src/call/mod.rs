@@ -1,17 +1,16 @@
 //! A checked call with its buffers, as backends and wrappers see it.
 #![allow(unsafe_code)]
 
+mod fit;
+
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
+pub(crate) use fit::Buffers;
 
 use crate::buffer::Hold;
-use crate::{
-    Buffer, BufferMut, Counts, DType, Error, Fault, Identity, Loan, LoanMut, Memory, Op, Result, Signature,
-    Span, Stamp,
-};
+use crate::{Buffer, BufferMut, DType, Error, Identity, Memory, Op, Result, Signature, Span, Stamp};
 
 /// One call of one rank. Its buffers are borrowed for `'a` and always fit its signature.
 ///
@@ -23,166 +22,31 @@ pub struct Call<'a> {
     output: Span,
     rank: usize,
     size: usize,
-    pub(crate) timeout: Option<Duration>,
-    pub(crate) may_block: bool,
-    pub(crate) direct: bool,
+    pub(crate) manner: Manner,
     stamp: Option<Stamp>,
     holds: [Option<Box<dyn Hold + 'a>>; 2],
 }
 
-/// The buffers of a call that is yet to be checked.
-pub(crate) struct Buffers<'a> {
-    input: Span,
-    output: Span,
-    in_place: bool,
-    dtype: DType,
-    element: usize,
-    holds: [Option<Box<dyn Hold + 'a>>; 2],
+/// How a call is to be made, which its parts inherit.
+#[derive(Clone, Copy)]
+pub(crate) struct Manner {
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) may_block: bool,
+    pub(crate) direct: bool,
 }
 
-impl<'a> Buffers<'a> {
-    #[inline]
-    pub(crate) fn apart<T: Pod>(input: Loan<'a, T>, LoanMut(output): LoanMut<'a, T>) -> Self {
-        let (dtype, element, holds) = (DType::of::<T>(), size_of::<T>(), [input.hold, output.hold]);
-        Buffers { input: input.span, output: output.span, in_place: false, dtype, element, holds }
-    }
-
-    #[inline]
-    pub(crate) fn read<T: Pod>(input: Loan<'a, T>) -> Self {
-        Buffers::apart(input, LoanMut::from(&mut [][..]))
-    }
-
-    #[inline]
-    pub(crate) fn in_place<T: Pod>(buffer: LoanMut<'a, T>) -> Self {
-        let apart = Buffers::apart(Loan::from(&[][..]), buffer);
-        Buffers { input: apart.output, in_place: true, ..apart }
-    }
-
-    #[inline]
-    pub(crate) fn none() -> Self {
-        Buffers::read::<u8>(Loan::from(&[][..]))
-    }
-}
-
-/// How many blocks the input and the output of `op` hold; 0 where this rank does not use the buffer.
-#[inline]
-fn blocks(op: Op, is_root: bool, size: usize) -> (usize, usize) {
-    let on_root = |blocks| if is_root { blocks } else { 0 };
-    match op {
-        Op::AllReduce => (1, 1),
-        Op::Reduce => (1, on_root(1)),
-        Op::Broadcast => (on_root(1), 1),
-        Op::AllGather | Op::AllGatherV | Op::Split => (1, size),
-        Op::ReduceScatter => (size, 1),
-        Op::Gather => (1, on_root(size)),
-        Op::Scatter => (on_root(size), 1),
-        Op::AllToAll | Op::AllToAllV => (size, size),
-        Op::Barrier => (0, 0),
-        Op::Send => (1, 0),
-        Op::Recv => (0, 1),
-    }
-}
-
-#[cold]
-fn wrong_length(name: &str, span: Span, wanted: usize, element: usize, why: &str) -> Fault {
-    let (has, wanted) = (span.len / element.max(1), wanted / element.max(1));
-    Fault::new(format!("the {name} has {has} elements, but needs {wanted}"), why)
-}
+pub(crate) const NO_SPANS: (Span, Span) = (Span::EMPTY, Span::EMPTY);
 
 impl<'a> Call<'a> {
-    /// A call whose buffers are not yet known to fit. It reaches nobody before [`Call::fit`] succeeds.
+    /// A call that reaches nobody until its spans fit it, as they do after [`Call::fit`].
     #[inline(always)]
-    pub(crate) fn draft(signature: Signature, identity: &Identity) -> Call<'a> {
-        let (rank, size) = (identity.rank(), identity.size());
-        let (input, output) = (Span::EMPTY, Span::EMPTY);
-        Call {
-            signature,
-            input,
-            output,
-            rank,
-            size,
-            timeout: None,
-            may_block: false,
-            direct: false,
-            stamp: None,
-            holds: [None, None],
-        }
-    }
-
-    /// Takes the type and the count from `buffers`, and checks their lengths.
-    #[inline(always)]
-    pub(crate) fn fit(&mut self, buffers: Buffers<'a>, members: &[usize]) -> Result<(), Fault> {
-        let Buffers { mut input, mut output, in_place, dtype, element, holds } = buffers;
-        self.holds = holds;
-        let (op, rank, size) = (self.signature.op, self.rank, self.size);
-        let (inputs, outputs) = blocks(op, self.signature.root == rank, size);
-        self.signature.dtype = dtype;
-        if op.has_counts() {
-            self.signature.validate(members)?;
-            return self.fit_counts(input, output, element);
-        }
-        let by_member = !matches!(op, Op::AllReduce | Op::Reduce | Op::Broadcast | Op::Send | Op::Recv);
-        let must_divide = (in_place && by_member) || op == Op::AllToAll;
-        let block = match inputs {
-            _ if must_divide => input.len / size,
-            1 => input.len,
-            _ => output.len,
-        };
-        self.signature.count = if dtype == DType::U8 { block } else { block / element };
-        self.signature.validate(members)?;
-        if must_divide && (block * size != input.len || block % element.max(1) != 0) {
-            return Err(Fault::new(
-                format!("{} elements do not make {size} equal blocks", input.len / element.max(1)),
-                "the buffer holds one block for each member",
-            ));
-        }
-        if in_place && by_member {
-            let own = output.slice(rank * block..(rank + 1) * block);
-            *(if matches!(op, Op::AllGather | Op::Gather) { &mut input } else { &mut output }) = own;
-        }
-        for (name, span, blocks) in [("input", &mut input, inputs), ("output", &mut output, outputs)] {
-            if blocks == 0 {
-                *span = Span::EMPTY;
-            } else if span.len != block.saturating_mul(blocks) {
-                let why = match inputs == outputs {
-                    true => "input and output are equally long",
-                    false => "the longer buffer holds one block for each member, and the shorter holds one",
-                };
-                return Err(wrong_length(name, *span, block.saturating_mul(blocks), element, why));
-            }
-        }
-        (self.input, self.output) = (input, output);
-        Ok(())
-    }
-
-    fn fit_counts(&mut self, input: Span, output: Span, element: usize) -> Result<(), Fault> {
-        let counts = self.signature.counts.clone().unwrap_or_default();
-        let bytes = |counts: &[usize]| {
-            counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count)).saturating_mul(element)
-        };
-        let sent = if self.signature.op == Op::AllGatherV {
-            &counts.recv[self.rank..=self.rank]
-        } else {
-            &counts.send
-        };
-        for (name, span, wanted) in [("input", input, bytes(sent)), ("output", output, bytes(&counts.recv))] {
-            if span.len != wanted {
-                return Err(wrong_length(
-                    name,
-                    span,
-                    wanted,
-                    element,
-                    "a buffer is as long as its counts add up to",
-                ));
-            }
-        }
-        if self.signature.dtype.size() != element {
-            let scaled = |counts: &[usize]| counts.iter().map(|count| count * element).collect();
-            self.signature.counts =
-                Some(Arc::new(Counts { send: scaled(&counts.send), recv: scaled(&counts.recv) }));
-        }
-        (self.input, self.output) = (input, output);
-        Ok(())
+    pub(crate) fn new(
+        signature: Signature,
+        (rank, size): (usize, usize),
+        manner: Manner,
+        (input, output): (Span, Span),
+    ) -> Call<'a> {
+        Call { signature, input, output, rank, size, manner, stamp: None, holds: [None, None] }
     }
 
     /// The call that [`Communicator::split`](crate::Communicator::split) gets. It has no output, so that a
@@ -201,7 +65,7 @@ impl<'a> Call<'a> {
         input: &'b (impl Buffer<Elem = T> + ?Sized),
         output: &'b mut (impl BufferMut<Elem = T> + ?Sized),
     ) -> Result<Call<'b>> {
-        let mut call = self.sibling(self.signature.clone(), Span::EMPTY, Span::EMPTY);
+        let mut call = Call::new(self.signature.clone(), (self.rank, self.size), self.manner, NO_SPANS);
         let members: Vec<_> = (0..self.size).collect();
         call.fit(Buffers::apart(input.lend(None), output.lend_mut(None)), &members).map_err(|fault| {
             Error::Invalid(format!("a wrapper's buffers do not fit {}: {}", self.signature, fault.cause))
@@ -209,22 +73,6 @@ impl<'a> Call<'a> {
         match call.memory() {
             Memory::Host => Ok(call),
             Memory::Device(_) => Err(Error::Unsupported("a wrapper can substitute host buffers only".into())),
-        }
-    }
-
-    fn sibling<'b>(&self, signature: Signature, input: Span, output: Span) -> Call<'b> {
-        let Call { rank, size, timeout, may_block, direct, .. } = *self;
-        Call {
-            signature,
-            input,
-            output,
-            rank,
-            size,
-            timeout,
-            may_block,
-            direct,
-            stamp: None,
-            holds: [None, None],
         }
     }
 
@@ -236,8 +84,8 @@ impl<'a> Call<'a> {
         assert!(op.is_transfer() && peer < self.size);
         let site = self.signature.site.clone();
         let signature = Signature { count: span.len, peer, site, ..Signature::new(op) };
-        let (input, output) = if op == Op::Send { (span, Span::EMPTY) } else { (Span::EMPTY, span) };
-        self.sibling(signature, input, output)
+        let spans = if op == Op::Send { (span, Span::EMPTY) } else { (Span::EMPTY, span) };
+        Call::new(signature, (self.rank, self.size), self.manner, spans)
     }
 
     /// A collective among `identity`'s members that does a part of this one: `op` on `count` elements of the
@@ -255,10 +103,8 @@ impl<'a> Call<'a> {
     ) -> Call<'b> {
         let signature = Signature { op, count, root, counts: None, ..self.signature.clone() };
         Call {
-            rank: identity.rank(),
-            size: identity.size(),
             stamp: Some(stamp),
-            ..self.sibling(signature, spans.0, spans.1)
+            ..Call::new(signature, (identity.rank(), identity.size()), self.manner, spans)
         }
     }
 
@@ -279,7 +125,7 @@ impl<'a> Call<'a> {
     /// This transfer as a call of `parent`, where the peer has the rank `peer`.
     pub(crate) fn on_parent(&mut self, parent: &Identity, peer: usize) -> Call<'_> {
         let signature = Signature { peer, ..self.signature.clone() };
-        Call { rank: parent.rank(), size: parent.size(), ..self.sibling(signature, self.input, self.output) }
+        Call::new(signature, (parent.rank(), parent.size()), self.manner, self.spans())
     }
 
     /// What the call says.
@@ -290,18 +136,18 @@ impl<'a> Call<'a> {
 
     /// How long the call may wait for other ranks, if there is a limit.
     pub fn timeout(&self) -> Option<Duration> {
-        self.timeout
+        self.manner.timeout
     }
 
     /// Whether the thread that polls this call has nothing else to do, so that the backend may block it.
     pub fn may_block(&self) -> bool {
-        self.may_block
+        self.manner.may_block
     }
 
     /// Whether this is a transfer of a message. Both its sides then are, and are in the same kind of memory, so
     /// that a backend may take another way than its usual one.
     pub fn is_direct(&self) -> bool {
-        self.direct
+        self.manner.direct
     }
 
     /// Fails unless this is a collective that was checked for this rank and size. A backend that uses
