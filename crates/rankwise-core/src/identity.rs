@@ -59,7 +59,8 @@ impl Identity {
     /// The ranks of the other members.
     #[inline]
     pub fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
-        (0..self.rank).chain(self.rank + 1..self.size())
+        let rank = self.rank;
+        (0..self.size() - 1).map(move |other| other + usize::from(other >= rank))
     }
 
     /// The name of the communicator of `color` from this one's split number `split`, counted from 0.

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rankwise_core::derive::Rounds;
 use rankwise_core::reduce::{Reduction, STREAM_BYTES};
-use rankwise_core::{Call, Op, Result, Signature, Span, Stamp};
+use rankwise_core::{Call, Op, Result, Span, Stamp};
 
 use crate::cache::{self, Way};
 use crate::group::Group;
@@ -55,7 +55,9 @@ enum Exposure {
 
 /// What one collective keeps over its steps.
 struct Run<'a> {
-    call: &'a Signature,
+    call: &'a Call<'a>,
+    /// Called while the first post travels.
+    note: Option<&'a mut dyn FnMut(&Call<'_>)>,
     stamp: Stamp,
     /// That of all members together.
     merged: Stamp,
@@ -65,6 +67,13 @@ struct Run<'a> {
     must_close: bool,
     /// Whether one has been during this call.
     was_direct: bool,
+}
+
+impl Run<'_> {
+    #[inline(always)]
+    fn reduction(&self) -> Reduction {
+        Reduction::new(self.call.signature().dtype, self.call.signature().reduce)
+    }
 }
 
 /// The part of `range` that lies below `len`.
@@ -96,6 +105,9 @@ impl Group {
         // These loads travel while this rank's own post does; the fence in `wake` would hold them back.
         let all_have_come = self.identity.peers().fold(true, |all, peer| all & has_come(self, peer));
         self.wake(self.identity.peers());
+        if let Some(note) = run.note.take() {
+            note(run.call);
+        }
         let own = self.own.post(step).source.load(Relaxed);
         let (mut staged, mut direct) = (own == STAGED, own < NOTHING);
         for peer in self.identity.peers() {
@@ -110,7 +122,7 @@ impl Group {
         (run.must_close, run.was_direct) = (direct, run.was_direct | direct);
         run.staged = 0;
         run.merged = stamp;
-        stamp.verdict(run.call).map(|()| staged)
+        stamp.verdict(run.call.signature()).map(|()| staged)
     }
 
     /// A step without data.
@@ -183,10 +195,7 @@ impl Group {
     /// Pulls `offer` and reduces this rank's block of all inputs into `output`, which may be short or empty.
     #[inline(always)]
     fn pull_reduced(&mut self, run: &mut Run<'_>, offer: Offer, output: Span) -> Result<()> {
-        let (reduction, threads) = (
-            Reduction::new(run.call.dtype, run.call.reduce).streaming(output.len >= STREAM_BYTES),
-            self.host.threads,
-        );
+        let (reduction, threads) = (run.reduction().streaming(output.len >= STREAM_BYTES), self.host.threads);
         self.pull(run, offer, |sources, range| {
             let part = output.slice(clip(&range, output.len));
             // SAFETY: the sources are readable for the part, which is this rank's own input or apart from all.
@@ -206,7 +215,8 @@ impl Group {
         let rank = self.identity.rank();
         self.pull(run, offer, |sources, range| {
             // Each starts at its own rank, so that not all read one member at once.
-            for member in (rank..sources.len()).chain(0..rank) {
+            for turn in rank..rank + sources.len() {
+                let member = if turn < sources.len() { turn } else { turn - sources.len() };
                 let place = place(member);
                 // SAFETY: the source is readable for the part, which is this rank's own input or apart from all.
                 unsafe { way.copy(sources[member], place.slice(clip(&range, place.len))) };
@@ -260,19 +270,24 @@ impl Group {
         let (peer, part) = (1 - self.identity.rank(), output.slice(range.clone()));
         let mut sources = [input.slice(range.clone()).ptr.cast_const(); 2];
         sources[peer] = self.locate(posted[peer], range.start, part.len)?;
-        let reduction = Reduction::new(run.call.dtype, run.call.reduce);
+        let reduction = run.reduction();
         // SAFETY: both sources are readable for the part, and the call is not in place.
         unsafe { reduction.run_raw(&sources, part.ptr, part.len, self.host.threads) };
         Ok(true)
     }
 
     #[inline]
-    pub(crate) fn run_collective(&mut self, call: &mut Call<'_>) -> Result<()> {
+    pub(crate) fn run_collective(
+        &mut self,
+        call: &mut Call<'_>,
+        note: &mut dyn FnMut(&Call<'_>),
+    ) -> Result<()> {
         call.is_on_host()?;
         let ((input, output), signature) = (call.spans(), call.signature());
         let (op, root, block) = (signature.op, signature.root, signature.count * signature.dtype.size());
         let mut run = Run {
-            call: signature,
+            call,
+            note: Some(note),
             stamp: call.stamp(),
             merged: Stamp::default(),
             staged: 0,
@@ -316,6 +331,7 @@ impl Group {
             .peers()
             .filter(|_| run.was_direct)
             .try_for_each(|peer| self.check_stayed(peer, self.step))?;
-        call.agree(run.merged)
+        let merged = run.merged;
+        call.agree(merged)
     }
 }

@@ -175,8 +175,12 @@ impl Group {
 
 impl Transport for Group {
     fn collective(&mut self, call: &mut Call<'_>) -> Result<Flight> {
+        self.collective_noted(call, &mut |_| {})
+    }
+
+    fn collective_noted(&mut self, call: &mut Call<'_>, note: &mut dyn FnMut(&Call<'_>)) -> Result<Flight> {
         call.is_collective_of(&self.identity)?;
-        self.attempt(|group| group.run_collective(call))
+        self.attempt(|group| group.run_collective(call, note))
     }
 
     fn transfer(&mut self, calls: &mut [Call<'_>]) -> Result<Flight> {

@@ -24,6 +24,13 @@ pub trait Transport: Send + 'static {
     /// Runs one collective. It must not complete on any rank before all have come to it.
     fn collective(&mut self, call: &mut Call<'_>) -> Result<Flight>;
 
+    /// Runs [`collective`](Self::collective), and calls `note` before it first waits. A transport whose small calls
+    /// are quick calls it while its first message travels.
+    fn collective_noted(&mut self, call: &mut Call<'_>, note: &mut dyn FnMut(&Call<'_>)) -> Result<Flight> {
+        note(call);
+        self.collective(call)
+    }
+
     /// Runs transfers with other ranks, which progress together.
     fn transfer(&mut self, calls: &mut [Call<'_>]) -> Result<Flight>;
 

@@ -58,26 +58,29 @@ impl Watched {
         })
     }
 
+    /// Runs `calls` by `run`, which must [`note`](Self::note) them before it waits.
     #[inline(always)]
     fn run(
         &self,
         calls: &mut [Call<'_>],
-        run: impl FnOnce(&mut dyn Transport, &mut [Call<'_>]) -> Result<Flight>,
+        run: impl FnOnce(&mut dyn Transport, &mut [Call<'_>], &mut Option<u64>) -> Result<Flight>,
     ) -> Result<()> {
-        let (job, mut transport) = (&*self.job, self.transport.lock());
+        let (job, mut transport, mut number) = (&*self.job, self.transport.lock(), None);
         let (None, Some(transport)) = (self.channel.failed.get(), transport.as_deref_mut()) else {
             return Err(self.explain(Error::Invalid("the communicator is closed".into()), calls));
         };
-        let number = job.log.lock().begin(self.id, calls);
         let mut outcome = Ok(());
         if !job.compares {
+            let number = self.note(calls, &mut number);
             self.timeout
                 .store(calls[0].timeout().map_or(u64::MAX, |timeout| timeout.as_millis() as u64), Relaxed);
             if transport.needs_agreement(calls) {
                 outcome = job.await_agreement(&self.channel, number);
             }
         }
-        let outcome = match outcome.and_then(|()| run(transport, calls)) {
+        let outcome = outcome.and_then(|()| run(transport, calls, &mut number));
+        let number = self.note(calls, &mut number);
+        let outcome = match outcome {
             Ok(Flight::Done) => Ok(()),
             Ok(Flight::Enqueued(ticket)) => {
                 job.log.lock().enqueued(ticket);
@@ -87,6 +90,12 @@ impl Watched {
         };
         job.log.returned.store(number, Release);
         outcome
+    }
+
+    /// The `number` of `calls` in the log, where they are entered if they have none.
+    #[inline(always)]
+    fn note(&self, calls: &[Call<'_>], number: &mut Option<u64>) -> u64 {
+        *number.get_or_insert_with(|| self.job.log.lock().begin(self.id, calls))
     }
 
     /// The best account of why `calls` have failed. They stay open meanwhile, so that a pool shows them.
@@ -132,7 +141,13 @@ impl Communicator for Watched {
     }
 
     async fn transfer(&self, calls: &mut [Call<'_>]) -> Result<()> {
-        if calls.is_empty() { Ok(()) } else { self.run(calls, |transport, calls| transport.transfer(calls)) }
+        if calls.is_empty() {
+            return Ok(());
+        }
+        self.run(calls, |transport, calls, number| {
+            self.note(calls, number);
+            transport.transfer(calls)
+        })
     }
 
     async fn collective(&self, call: &mut Call<'_>) -> Result<()> {
@@ -140,7 +155,11 @@ impl Communicator for Watched {
     }
 
     fn collective_now(&self, call: &mut Call<'_>) -> Result<()> {
-        self.run(std::slice::from_mut(call), |transport, calls| transport.collective(&mut calls[0]))
+        self.run(std::slice::from_mut(call), |transport, calls, number| {
+            transport.collective_noted(&mut calls[0], &mut |call| {
+                _ = self.note(std::slice::from_ref(call), number)
+            })
+        })
     }
 
     async fn split(
