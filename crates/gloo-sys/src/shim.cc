@@ -16,6 +16,7 @@
 
 #include "context.h"
 #include "gloo-sys/src/lib.rs.h"
+#include "ticker.h"
 
 namespace rankwise {
 namespace {
@@ -81,16 +82,24 @@ std::shared_ptr<Device> open_device(rust::Str name, rust::Str address) {
     pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
     return transport::tcp::CreateDevice(attributes);
   };
-  return std::make_shared<Device>(Device{std::async(std::launch::async, create).get()});
+  auto device = std::static_pointer_cast<tcp::Device>(std::async(std::launch::async, create).get());
+  return std::make_shared<Device>(Device{.inner = device, .ticker = std::make_shared<Ticker>(device)});
 }
 
 std::shared_ptr<Mesh> new_mesh(const Device &device, std::int32_t rank, std::int32_t size) {
-  return std::make_shared<Mesh>(std::make_shared<Context>(device.inner, rank, size));
+  return std::make_shared<Mesh>(std::make_shared<Context>(device.inner, rank, size), device.ticker);
 }
 
-Mesh::Mesh(std::shared_ptr<Context> context) : context_(std::move(context)) {}
+Mesh::Mesh(std::shared_ptr<Context> context, std::shared_ptr<Ticker> ticker)
+    : context_(std::move(context)), ticker_(std::move(ticker)) {}
+
+Mesh::~Mesh() {
+  const std::lock_guard ticking(*ticker_);
+  context_.reset();
+}
 
 void Mesh::connect(const Gather &with) const {
+  const std::lock_guard ticking(*ticker_);
   auto store = std::make_shared<GatheringStore>(with);
 #ifdef GLOO_SHARED_STORE
   context_->connect(store);
@@ -102,6 +111,7 @@ void Mesh::connect(const Gather &with) const {
 void Mesh::interrupt() const noexcept { context_->interrupt(); }
 
 void Mesh::disconnect() const noexcept {
+  const std::lock_guard ticking(*ticker_);
   // A pair that cannot be closed now is closed by its destructor.
   rust::behavior::trycatch([&] { context_->disconnect(); }, [](const char * /*error*/) {});
 }

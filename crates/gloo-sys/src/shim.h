@@ -33,9 +33,11 @@ struct Gather;
 struct Reducer;
 enum class Move : std::uint8_t;
 class Context;
+class Ticker;
 
 struct Device {
   std::shared_ptr<gloo::transport::Device> inner;
+  std::shared_ptr<Ticker> ticker;
 };
 
 class Buffer {
@@ -53,7 +55,8 @@ class Buffer {
 
 class Mesh {
  public:
-  explicit Mesh(std::shared_ptr<Context> context);
+  Mesh(std::shared_ptr<Context> context, std::shared_ptr<Ticker> ticker);
+  ~Mesh();
   void connect(const Gather &with) const;
   void interrupt() const noexcept;
   void disconnect() const noexcept;
@@ -65,6 +68,7 @@ class Mesh {
 
  private:
   std::shared_ptr<Context> context_;
+  std::shared_ptr<Ticker> ticker_;
 };
 
 std::shared_ptr<Device> open_device(rust::Str name, rust::Str address);

@@ -1,6 +1,6 @@
 //! Messages between two ranks, and serde values among all.
 
-use rankwise_core::{Buffer, Comm, Error, Mover, Pending, Result, Start};
+use rankwise_core::{Buffer, Comm, Error, Mover, Pending, Result, Start, printable};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -53,9 +53,15 @@ pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+/// The value that the world rank `sender` has sent as `bytes`.
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8], sender: usize) -> Result<T> {
     ciborium::from_reader(bytes).map_err(|error| {
-        Error::Invalid(format!("what has arrived is no {}: {error}", std::any::type_name::<T>()))
+        let why = match error {
+            ciborium::de::Error::Semantic(_, why) => printable(&why),
+            ciborium::de::Error::RecursionLimitExceeded => "it is nested too deeply".into(),
+            _ => "it is malformed".into(),
+        };
+        Error::Invalid(format!("what rank {sender} has sent is no {}: {why}", std::any::type_name::<T>()))
     })
 }
 
@@ -82,7 +88,7 @@ pub(crate) async fn broadcast<T: DeserializeOwned>(
     let [len] = comm.start().broadcast(length(&encoded), root).await?;
     let mut bytes = encoded?;
     bytes.resize(checked_length(&comm, root, len)?, 0);
-    decode(&comm.start().broadcast(bytes, root).await?)
+    decode(&comm.start().broadcast(bytes, root).await?, comm.members()[root])
 }
 
 /// Every member's value: on `root` alone if there is one, and on all members if not.
@@ -113,8 +119,9 @@ pub(crate) async fn gather<T: DeserializeOwned>(
     let mut rest = &all[..];
     counts
         .into_iter()
-        .filter(|&count| count > 0)
-        .map(|count| decode(rest.split_off(..count).unwrap_or_default()))
+        .zip(comm.members())
+        .filter(|&(count, _)| count > 0)
+        .map(|(count, &sender)| decode(rest.split_off(..count).unwrap_or_default(), sender))
         .collect()
 }
 

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
@@ -32,7 +33,7 @@ async fn tell(comm: &Comm, value: &impl Serialize, peer: usize) -> Result<()> {
 }
 
 async fn hear<T: DeserializeOwned>(comm: &Comm, peer: usize) -> Result<T> {
-    decode(recv(comm.clone(), peer).await?.metadata())
+    decode(recv(comm.clone(), peer).await?.metadata(), comm.members()[peer])
 }
 
 fn check_other(comm: &Comm, peer: usize) -> Result<()> {
@@ -143,6 +144,8 @@ async fn release(comm: Comm, frame: Option<Frame>, peer: usize) -> Result<()> {
 #[derive(Debug)]
 pub struct Shared {
     comm: Comm,
+    /// Where it was made, which stands for its drop in reports.
+    site: &'static Location<'static>,
     peer: usize,
     frame: Option<Frame>,
 }
@@ -160,7 +163,7 @@ impl Shared {
             let frame = held.0.take();
             handle.and(opened).map(|()| frame)
         })?;
-        Ok(Shared { comm: comm.clone(), peer, frame })
+        Ok(Shared { comm: comm.clone(), site: Location::caller(), peer, frame })
     }
 
     /// The buffer, to read meanwhile.
@@ -180,7 +183,9 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         let (held, peer) = (Held(self.frame.take()), self.peer);
-        held.0.is_some().then(|| self.comm.start().sequence(move |comm| await_release(comm, held, peer)));
+        held.0
+            .is_some()
+            .then(|| self.comm.at(self.site).start().sequence(move |comm| await_release(comm, held, peer)));
     }
 }
 
@@ -189,6 +194,8 @@ impl Drop for Shared {
 #[derive(Debug)]
 pub struct Mapping {
     comm: Comm,
+    /// Where it was made, which stands for its drop in reports.
+    site: &'static Location<'static>,
     peer: usize,
     /// Never handed out, since a clone would outlive the release.
     frame: Option<Frame>,
@@ -203,7 +210,7 @@ impl Mapping {
             let frame = open(&comm, hear::<Result<Handle>>(&comm, peer).await??, peer);
             tell(&comm, &frame.as_ref().map(drop), peer).await.and(frame)
         })?;
-        Ok(Mapping { comm: comm.clone(), peer, frame: Some(frame) })
+        Ok(Mapping { comm: comm.clone(), site: Location::caller(), peer, frame: Some(frame) })
     }
 
     fn frame(&self) -> &Frame {
@@ -244,6 +251,8 @@ impl Buffer for Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         let (frame, peer) = (self.frame.take(), self.peer);
-        frame.is_some().then(|| self.comm.start().sequence(move |comm| release(comm, frame, peer)));
+        frame
+            .is_some()
+            .then(|| self.comm.at(self.site).start().sequence(move |comm| release(comm, frame, peer)));
     }
 }

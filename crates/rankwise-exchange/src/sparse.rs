@@ -1,6 +1,8 @@
 //! An all-to-all in which each rank names the few that it talks to.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::panic::Location;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -101,6 +103,15 @@ async fn rounds(comm: Comm, state: Arc<Mutex<State>>, budget: Option<usize>) -> 
 /// Fails on every member if any two lists disagree, or one is out of range.
 async fn compare_lists(comm: &Comm, sources: &[usize], destinations: &[usize]) -> Result<()> {
     let (size, rank) = (comm.size(), comm.rank());
+    // If the lists agree, every pair is hashed once at each end. Only otherwise does the cost grow with the size.
+    let total = |peers: &[usize], pair: &dyn Fn(usize) -> (usize, usize)| {
+        let hash = |&peer| BuildHasherDefault::<DefaultHasher>::new().hash_one(pair(peer));
+        BTreeSet::from_iter(peers).into_iter().map(hash).fold(0, u64::wrapping_add)
+    };
+    let balance = total(destinations, &|to| (rank, to)).wrapping_sub(total(sources, &|from| (from, rank)));
+    if comm.start().all_reduce_in_place([balance], ReduceOp::Sum).await? == [0] {
+        return Ok(());
+    }
     let (mut sends, mut expects) = (vec![0u8; size], vec![0u8; size]);
     let mark = |flags: &mut [u8], peers: &[usize]| {
         peers.iter().filter(|&&peer| flags.get_mut(peer).map(|flag| *flag = 1).is_none()).min().copied()
@@ -149,6 +160,8 @@ async fn compare_lists(comm: &Comm, sources: &[usize], destinations: &[usize]) -
 /// Dropping an unfinished exchange fails those two calls on the neighbours.
 pub struct SparseAllToAll {
     comm: Comm,
+    /// Where it was made, which stands for its drop in reports.
+    site: &'static Location<'static>,
     state: Arc<Mutex<State>>,
 }
 
@@ -160,20 +173,26 @@ impl SparseAllToAll {
     #[track_caller]
     pub fn new(comm: &Comm, sources: &[usize], destinations: &[usize]) -> Result<SparseAllToAll> {
         comm.sequence(async |comm| compare_lists(&comm, sources, destinations).await)?;
-        Ok(SparseAllToAll::agreed(comm.clone(), sources, destinations))
+        Ok(SparseAllToAll::agreed(comm.clone(), Location::caller(), sources, destinations))
     }
 
     /// Starts [`new`](Self::new).
     #[track_caller]
     pub fn start_new(comm: &Comm, sources: &[usize], destinations: &[usize]) -> Pending<SparseAllToAll> {
-        let (outer, sources, destinations) = (comm.clone(), sources.to_vec(), destinations.to_vec());
+        let (outer, site, sources, destinations) =
+            (comm.clone(), Location::caller(), sources.to_vec(), destinations.to_vec());
         comm.start().sequence(async move |comm| {
             compare_lists(&comm, &sources, &destinations).await?;
-            Ok(SparseAllToAll::agreed(outer, &sources, &destinations))
+            Ok(SparseAllToAll::agreed(outer, site, &sources, &destinations))
         })
     }
 
-    fn agreed(comm: Comm, sources: &[usize], destinations: &[usize]) -> SparseAllToAll {
+    fn agreed(
+        comm: Comm,
+        site: &'static Location<'static>,
+        sources: &[usize],
+        destinations: &[usize],
+    ) -> SparseAllToAll {
         let mut state = State::default();
         for &peer in destinations {
             let neighbour = state.neighbours.entry(peer).or_default();
@@ -183,7 +202,7 @@ impl SparseAllToAll {
             let neighbour = state.neighbours.entry(peer).or_default();
             (neighbour.inbox, neighbour.receiving) = (Some(Vec::new()), peer != comm.rank());
         }
-        SparseAllToAll { comm, state: Arc::new(Mutex::new(state)) }
+        SparseAllToAll { comm, site, state: Arc::new(Mutex::new(state)) }
     }
 
     /// Queues `message` for the destination `peer`. One for this rank itself is handed over as it is.
@@ -299,7 +318,7 @@ impl Drop for SparseAllToAll {
         let state = self.state.clone();
         // This last round meets the neighbours' next, whether that is a wait or their own drop. If it fails,
         // the communicator has, and says so.
-        self.comm.start().sequence(async move |comm| {
+        self.comm.at(self.site).start().sequence(async move |comm| {
             let routes = state.lock().depart(0, true);
             wire::exchange(&comm, routes).await.map(drop).or(Ok(()))
         });

@@ -8,7 +8,7 @@ use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef};
 use rankwise_core::{Buffer, Comm, Device, Error, Loan, Memory, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::calls::{decode, encode};
+use crate::calls::encode;
 use crate::{Frame, Message};
 
 /// An array in Arrow's layout, whose buffers `B` may be on a device.
@@ -219,8 +219,8 @@ impl Message {
 
     /// The table that [`from_table`](Self::from_table) or [`from_batch`](Self::from_batch) made this of.
     pub fn to_table(&self) -> Result<Table> {
-        let (schema, rows, columns): Layout =
-            decode(&self.metadata).map_err(|_| Error::Invalid("the message is no table".into()))?;
+        let (schema, rows, columns): Layout = ciborium::from_reader(&self.metadata[..])
+            .map_err(|_| Error::Invalid("the message is no table".into()))?;
         let mut frame = |&number: &usize| {
             self.frames
                 .get(number)

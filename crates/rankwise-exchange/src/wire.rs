@@ -1,8 +1,8 @@
 //! How batches of messages travel: in up to three groups of transfers.
 //!
-//! First goes a header of fixed size, with the length of the *manifest*. The manifest has, for each message,
-//! two words for its sizes, its metadata, and for each frame two words and its bytes if those are few and on
-//! the host. Last go the other frames, each as it is.
+//! First goes a header of fixed size, with the length of the *manifest*, and with the manifest itself if that
+//! fits. The manifest has, for each message, two words for its sizes, its metadata, and for each frame two words
+//! and its bytes if those are few and on the host. Last go the other frames, each as it is.
 
 use std::sync::Arc;
 
@@ -22,6 +22,10 @@ const INLINE_BELOW: usize = 8 << 10;
 /// The most that a batch of several messages weighs.
 pub(crate) const HEAVIEST_BATCH: usize = 64 << 20;
 const ON_DEVICE: u64 = 1 << 8;
+
+/// The length of the manifest, what the sender says, and room for a short manifest.
+type Header = [u64; 2 + SHORT / 8];
+const SHORT: usize = 496;
 
 /// In a header: no more batches follow this one.
 pub(crate) const LAST: u64 = 1;
@@ -184,29 +188,34 @@ pub(crate) async fn exchange(comm: &Comm, routes: Vec<Route>) -> Result<Vec<Rout
     run(comm, routes).await.inspect_err(|error| comm.abort(format_args!("a message was refused: {error}")))
 }
 
-async fn run(comm: &Comm, mut routes: Vec<Route>) -> Result<Vec<Route>> {
-    let manifests = routes.iter().map(|route| write_manifest(&route.outgoing)).collect::<Result<Vec<_>>>()?;
-    let header = |(route, manifest): (&Route, &Block)| {
-        (
-            route.peer,
-            route.says.map(|says| [manifest.bytes().len() as u64, says]),
-            route.hears.map(|_| [0; 2]),
-        )
-    };
-    let headers: Vec<_> = routes.iter().zip(&manifests).map(header).collect();
-    let headers =
-        comm.label(rankwise_check::MESSAGE_LABEL).direct().start().group(headers, |group, headers| {
-            for (peer, outgoing, incoming) in headers {
-                outgoing.iter().for_each(|header| group.send(header, *peer));
-                incoming.iter_mut().for_each(|header| group.recv(header, *peer));
-            }
-        });
+fn header(says: u64, manifest: &[u8]) -> Header {
+    let mut header: Header = bytemuck::Zeroable::zeroed();
+    header[..2].copy_from_slice(&[manifest.len() as u64, says]);
+    let room = bytemuck::cast_slice_mut::<_, u8>(&mut header[2..]).get_mut(..manifest.len());
+    room.into_iter().for_each(|room| room.copy_from_slice(manifest));
+    header
+}
 
+/// A route's index and peer, with the manifests that go out and come in.
+type Pair = (usize, usize, Block, Block);
+
+/// Swaps headers. The incoming manifests that were in those are filled in.
+async fn swap_headers(comm: &Comm, routes: &mut [Route]) -> Result<Vec<Pair>> {
+    let start = |route: &Route| {
+        let manifest = write_manifest(&route.outgoing)?;
+        let outgoing = route.says.map(|says| header(says, manifest.bytes()));
+        Ok((route.peer, manifest, outgoing, route.hears.map(|_| header(0, &[]))))
+    };
+    let headers = routes.iter().map(start).collect::<Result<Vec<_>>>()?;
+    let headers = comm.direct(rankwise_check::MESSAGE_LABEL).start().group(headers, |group, headers| {
+        for (peer, _, outgoing, incoming) in headers {
+            outgoing.iter().for_each(|header| group.send(header, *peer));
+            incoming.iter_mut().for_each(|header| group.recv(header, *peer));
+        }
+    });
     let mut pairs = Vec::new();
-    for ((index, route), ((peer, _, heard), manifest)) in
-        routes.iter_mut().enumerate().zip(headers.await?.into_iter().zip(manifests))
-    {
-        let [len, says] = heard.unwrap_or_default();
+    for ((index, route), (peer, manifest, _, heard)) in routes.iter_mut().enumerate().zip(headers.await?) {
+        let [len, says, short @ ..] = heard.unwrap_or(header(0, &[]));
         route.hears = route.hears.and(Some(says));
         if len > LARGEST_METADATA {
             return Err(Error::failed(
@@ -214,32 +223,51 @@ async fn run(comm: &Comm, mut routes: Vec<Route>) -> Result<Vec<Route>> {
                 format_args!("has sent {len} bytes of metadata, but {}", limits()),
             ));
         }
-        match (says | route.says.unwrap_or(0)) & ABANDONED {
-            0 => pairs.push((index, peer, manifest, Block::new(len as usize)?)),
-            _ => route.outgoing.clear(),
+        if (says | route.says.unwrap_or(0)) & ABANDONED != 0 {
+            route.outgoing.clear();
+            continue;
         }
+        let mut incoming = Block::new(len as usize)?;
+        if let Some(short) = bytemuck::bytes_of(&short).get(..len as usize) {
+            incoming.bytes_mut().copy_from_slice(short);
+        }
+        pairs.push((index, peer, manifest, incoming));
     }
-    let pairs = comm.label("message manifest").direct().start().group(pairs, |group, pairs| {
+    Ok(pairs)
+}
+
+async fn swap_long_manifests(comm: &Comm, pairs: Vec<Pair>) -> Result<Vec<Pair>> {
+    let is_long = |manifest: &Block| manifest.bytes().len() > SHORT;
+    if !pairs.iter().any(|(.., outgoing, incoming)| is_long(outgoing) || is_long(incoming)) {
+        return Ok(pairs);
+    }
+    let pairs = comm.direct("message manifest").start().group(pairs, move |group, pairs| {
         for (_, peer, outgoing, incoming) in pairs {
-            (!outgoing.bytes().is_empty()).then(|| group.send(outgoing, *peer));
-            (!incoming.bytes().is_empty()).then(|| group.recv(incoming, *peer));
+            is_long(outgoing).then(|| group.send(outgoing, *peer));
+            is_long(incoming).then(|| group.recv(incoming, *peer));
         }
     });
+    pairs.await
+}
 
-    let mut awaited = Vec::new();
-    for (index, _, _, manifest) in pairs.await? {
+async fn run(comm: &Comm, mut routes: Vec<Route>) -> Result<Vec<Route>> {
+    let (pairs, mut awaited) = (swap_headers(comm, &mut routes).await?, Vec::new());
+    for (index, _, _, manifest) in swap_long_manifests(comm, pairs).await? {
         read_manifest(comm, manifest, (index, &mut routes[index]), &mut awaited)?;
     }
-    let frames =
-        comm.label("message frame").direct().start().group((routes, awaited), |group, (routes, awaited)| {
-            routes.iter().for_each(|route| {
-                route.outgoing.iter().flat_map(apart).for_each(|frame| group.send(frame, route.peer))
-            });
-            awaited.iter_mut().for_each(|(index, _, _, landing)| match landing {
-                Landing::Host(block) => group.recv(block, routes[*index].peer),
-                Landing::Device(buffer) => group.recv(buffer, routes[*index].peer),
-            });
+    if awaited.is_empty() && routes.iter().flat_map(|route| &route.outgoing).flat_map(apart).next().is_none()
+    {
+        return Ok(routes);
+    }
+    let frames = comm.direct("message frame").start().group((routes, awaited), |group, (routes, awaited)| {
+        routes.iter().for_each(|route| {
+            route.outgoing.iter().flat_map(apart).for_each(|frame| group.send(frame, route.peer))
         });
+        awaited.iter_mut().for_each(|(index, _, _, landing)| match landing {
+            Landing::Host(block) => group.recv(block, routes[*index].peer),
+            Landing::Device(buffer) => group.recv(buffer, routes[*index].peer),
+        });
+    });
 
     let (mut routes, awaited) = frames.await?;
     for (index, message, number, landing) in awaited {

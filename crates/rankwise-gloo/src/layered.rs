@@ -58,10 +58,10 @@ impl Layered {
             .iter()
             .find_map(|ranks| part(&format!("host{}", ranks[0]), ranks))
             .expect("a rank is on a host");
-        let local = shm.connect(&setup.part(&host))?;
         if hosts.len() == 1 {
-            return Ok(local);
+            return shm.connect(&setup.part(&host));
         }
+        let local = shm.connect_patient(&setup.part(&host))?;
         let all = gloo.flat(setup)?;
         if hosts.len() == identity.size() {
             return Ok(Box::new(all));

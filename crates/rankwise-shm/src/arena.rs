@@ -41,6 +41,10 @@ fn available_memory() -> Option<usize> {
     Some((kibibytes("MemAvailable:")? + kibibytes("SwapFree:")?) << 10)
 }
 
+fn lack(bytes: usize, why: impl std::fmt::Display) -> Error {
+    Error::Backend(format!("out of memory: cannot allocate {bytes} bytes of shared memory: {why}"))
+}
+
 impl Arena {
     /// The file for `regions` ranks. Each may use all memory, and a page costs nothing until it does.
     pub(crate) fn create(regions: usize) -> io::Result<OwnedFd> {
@@ -107,30 +111,24 @@ impl Arena {
         }
     }
 
-    /// Zeroed pages of this rank's region. They are taken from the system now, so that a lack of memory is
-    /// an error here and no signal later.
+    /// Zeroed pages of this rank's region, all [committed](Pages::commit).
     pub(crate) fn alloc(self: &Arc<Self>, bytes: usize) -> Result<Pages> {
-        let lack = |why: &dyn std::fmt::Display| {
-            Error::Backend(format!("out of memory: cannot allocate {bytes} bytes of shared memory: {why}"))
-        };
         if let Some(available) =
             (bytes >= 8 * GRAIN).then(available_memory).flatten().filter(|&available| available < bytes)
         {
-            return Err(lack(&format_args!("the host has {available} to spare")));
+            return Err(lack(bytes, format_args!("the host has {available} to spare")));
         }
+        let pages = self.reserve(bytes)?;
+        self.make_huge(pages.offset..pages.offset + pages.len / GRAIN * GRAIN);
+        pages.commit(0..pages.len).map(|()| pages)
+    }
+
+    /// Zeroed pages of this rank's region, which cost nothing yet.
+    pub(crate) fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Pages> {
         let len = bytes.clamp(1, usize::MAX / 2).next_multiple_of(rustix::param::page_size());
-        let offset = self
-            .free
-            .lock()
-            .take(len, if len >= GRAIN { GRAIN } else { 1 })
-            .ok_or_else(|| lack(&"this rank's share is used up"))?;
-        let pages = Pages { arena: self.clone(), offset, len };
-        self.make_huge(offset..offset + len / GRAIN * GRAIN);
-        rustix::io::retry_on_intr(|| {
-            fallocate(&self.file, FallocateFlags::empty(), offset as u64, len as u64)
-        })
-        .map_err(|error| lack(&error))?;
-        Ok(pages)
+        let offset = self.free.lock().take(len, if len >= GRAIN { GRAIN } else { 1 });
+        let offset = offset.ok_or_else(|| lack(bytes, "this rank's share is used up"))?;
+        Ok(Pages { arena: self.clone(), offset, len })
     }
 
     /// Asks for huge pages, which shared memory seldom gets by itself. Small ones are slower, and no less right.
@@ -163,6 +161,13 @@ pub(crate) struct Pages {
 }
 
 impl Pages {
+    /// Takes the bytes `range` from the system now, so that a lack of memory is an error here and no signal later.
+    pub(crate) fn commit(&self, range: std::ops::Range<usize>) -> Result<()> {
+        let (start, len) = ((self.offset + range.start) as u64, range.len() as u64);
+        rustix::io::retry_on_intr(|| fallocate(&self.arena.file, FallocateFlags::empty(), start, len))
+            .map_err(|error| lack(range.len(), error))
+    }
+
     /// Leaves the data to the peers that still read it. It goes with the file, once they have.
     pub(crate) fn abandon(mut self) {
         self.len = 0;

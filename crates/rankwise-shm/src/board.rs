@@ -1,6 +1,7 @@
 //! The layout of what a rank keeps for one communicator. Only its owner writes to it.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -52,6 +53,9 @@ pub(crate) const PIECES: usize = 4;
 /// For each peer: a post of two lines for each piece sent to it, and a word for the pieces taken from it.
 const LANE: usize = (PIECES + 1) * 128;
 
+/// A communicator that stages no more than this takes a few pages, and is quick to make.
+pub(crate) const FIRST_ROOM: usize = 2048;
+
 /// The sizes of a communicator's boards.
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
@@ -71,6 +75,12 @@ impl Layout {
 
     pub(crate) fn len(self) -> usize {
         self.slot(2) + self.size * LANE
+    }
+
+    /// The parts that are in use until a step stages more than [`FIRST_ROOM`].
+    pub(crate) fn first_parts(self) -> [Range<usize>; 3] {
+        let end = |parity| self.slot(parity) + 128 + FIRST_ROOM;
+        [0..end(0), self.slot(1)..end(1), self.slot(2)..self.len()]
     }
 }
 

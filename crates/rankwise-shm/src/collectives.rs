@@ -160,6 +160,9 @@ impl Group {
             }
             _ => STAGED,
         };
+        if source == STAGED {
+            self.make_room(chunk * blocks)?;
+        }
         let mut start = 0;
         while start < block {
             let mut range = start..block.min(start + chunk);

@@ -74,8 +74,13 @@ struct Card {
 #[derive(Default)]
 pub struct Shm(OnceLock<Arc<Host>>);
 
-impl Connector for Shm {
-    fn connect(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {
+impl Shm {
+    /// Makes a communicator whose members mostly wait for a network. They leave their cores to its threads.
+    pub fn connect_patient(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {
+        self.group(setup, false)
+    }
+
+    fn group(&self, setup: &Setup<'_>, spins: bool) -> Result<Box<dyn Transport>> {
         let identity = setup.identity().clone();
         if let Some(far) = (0..identity.size()).find(|&rank| setup.host(rank) != setup.host(0)) {
             return Err(Error::Setup(format!(
@@ -90,7 +95,8 @@ impl Connector for Shm {
             None => Host::new(setup).map(|host| self.0.get_or_init(|| Arc::new(host)).clone())?,
         };
         let (layout, token) = (Layout::new(identity.size()), random()? as u64 | 1);
-        let pages = host.arena.alloc(layout.len())?;
+        let pages = host.arena.reserve(layout.len())?;
+        layout.first_parts().into_iter().try_for_each(|part| pages.commit(part))?;
         // SAFETY: a group and the list of closed ones hold the arena as long as their boards.
         let board = |offset| unsafe { Board::at(&host.arena, offset, layout) };
         let own = board(pages.offset as u64)?;
@@ -110,7 +116,13 @@ impl Connector for Shm {
             .get_mut(identity.rank())
             .ok_or_else(|| Error::Backend("a peer has sent too few addresses".into()))?
             .board = own;
-        Ok(Box::new(Group::new(host.clone(), identity, members, pages, layout)))
+        Ok(Box::new(Group::new(host.clone(), identity, members, pages, layout, spins)))
+    }
+}
+
+impl Connector for Shm {
+    fn connect(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {
+        self.group(setup, true)
     }
 
     fn export(&self, span: Span) -> Option<Vec<u8>> {

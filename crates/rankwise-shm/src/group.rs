@@ -9,7 +9,7 @@ use rankwise_core::{Call, Error, Identity, Result};
 use rankwise_watch::{Flight, Monitor, Transport};
 
 use crate::arena::Pages;
-use crate::board::{Board, Layout};
+use crate::board::{Board, FIRST_ROOM, Layout};
 use crate::connect::Host;
 use crate::signal::{self, Word};
 use crate::transfers::Channel;
@@ -55,6 +55,9 @@ pub(crate) struct Group {
     pub(crate) sources: Sources,
     /// The board and the rings of the channels.
     pub(crate) memory: Vec<Pages>,
+    /// The bytes that a step can stage without more memory.
+    committed: usize,
+    spins: bool,
     sleeps: u64,
     interrupter: Arc<Interrupter>,
 }
@@ -74,12 +77,15 @@ impl Group {
         members: Vec<Member>,
         board: Pages,
         layout: Layout,
+        spins: bool,
     ) -> Group {
         let (own, size) = (members[identity.rank()].board, identity.size());
         let interrupter = Arc::new(Interrupter { interrupted: false.into(), host: host.clone() });
         let (channels, sources) =
             ((0..size).map(|_| Channel::default()).collect(), Sources(vec![std::ptr::null(); size]));
         Group {
+            spins: spins && host.spins,
+            committed: FIRST_ROOM,
             host,
             identity,
             members,
@@ -92,6 +98,16 @@ impl Group {
             sleeps: 0,
             interrupter,
         }
+    }
+
+    /// Makes sure of the memory for a step that stages `bytes`.
+    #[inline]
+    pub(crate) fn make_room(&mut self, bytes: usize) -> Result<()> {
+        if bytes > self.committed {
+            self.memory[0].commit(0..self.layout.len())?;
+            self.committed = self.layout.room;
+        }
+        Ok(())
     }
 
     /// Wakes those of `peers` that sleep for what this rank has just posted.
@@ -120,7 +136,7 @@ impl Group {
     /// Waits until `ready`, which `peer` will bring about, or any peer if there is none.
     #[inline]
     pub(crate) fn wait(&mut self, peer: Option<usize>, ready: impl Fn(&Group) -> bool) -> Result<()> {
-        for spin in 0..if self.host.spins { SPINS } else { 1 } {
+        for spin in 0..if self.spins { SPINS } else { 1 } {
             if ready(self) {
                 return Ok(());
             }

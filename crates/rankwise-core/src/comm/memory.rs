@@ -86,10 +86,10 @@ impl Comm {
         self.backend.import(ticket, len, on_device)
     }
 
-    /// A handle whose transfers are [`direct`](crate::Call::is_direct).
+    /// A handle whose transfers are [`direct`](crate::Call::is_direct), and carry `label`.
     #[doc(hidden)]
-    pub fn direct(self) -> Comm {
-        Comm { direct: true, ..self }
+    pub fn direct(&self, label: &str) -> Comm {
+        Comm { direct: true, ..self.label(label) }
     }
 }
 

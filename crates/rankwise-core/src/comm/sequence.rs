@@ -17,6 +17,12 @@ impl Comm {
         self.in_turn(|| crate::wait::block_on(steps(inner)))
     }
 
+    /// A handle whose calls are reported at `site`: for those that a `Drop` makes, which has no caller's line.
+    #[must_use = "only the calls on the returned handle are reported there"]
+    pub fn at(&self, site: &'static Location<'static>) -> Comm {
+        Comm { site: Some(site), ..self.clone() }
+    }
+
     fn within(&self, lane: std::sync::Arc<Lane>, site: &'static Location<'static>) -> Comm {
         Comm { lane, site: self.site.or(Some(site)), ..self.clone() }
     }
