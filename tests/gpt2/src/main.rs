@@ -1,8 +1,8 @@
 //! Generates text with a GPT-2 that is split over the job's ranks, and checks it against the whole model.
 
 mod layers;
-mod link;
 mod model;
+mod stopwatch;
 #[cfg(test)]
 mod tests;
 
@@ -13,8 +13,8 @@ use clap::Parser;
 use rankwise::Failure;
 
 use layers::Weights;
-use link::Link;
 use model::{Model, Split};
+use stopwatch::Stopwatch;
 
 #[derive(Parser)]
 struct Args {
@@ -44,22 +44,23 @@ fn main() -> Result<(), Failure> {
         return Err("the prompt is empty".into());
     }
 
-    let link = Link::new(rankwise::init()?);
-    let split = if args.pipeline { Split::Pipeline(&link) } else { Split::Tensor(&link) };
+    let (comm, stopwatch) = (rankwise::init()?, Stopwatch::default());
+    let timed = comm.wrap(stopwatch.clone());
+    let split = if args.pipeline { Split::Pipeline(&timed) } else { Split::Tensor(&timed) };
     let mut model = Model::new(&weights, config, split)?;
-    link.comm.barrier()?;
+    comm.barrier()?;
     let start = Instant::now();
     let text = model.generate(prompt.get_ids(), args.tokens)?;
     let time = start.elapsed();
 
-    let mut share = [100.0 * link.spent.get().div_duration_f64(time)];
-    link.comm.all_reduce_in_place(&mut share, rankwise::ReduceOp::Avg)?;
-    if link.comm.rank() == 0 {
+    let mut share = [100.0 * stopwatch.spent().div_duration_f64(time)];
+    comm.all_reduce_in_place(&mut share, rankwise::ReduceOp::Avg)?;
+    if comm.rank() == 0 {
         let whole = Model::new(&weights, config, Split::Whole)?.generate(prompt.get_ids(), args.tokens)?;
         println!("{}", tokenizer.decode(&text.tokens, false)?);
         println!("the same text as the whole model's, with logits within {:.1e}", text.compare(&whole)?);
         let rate = args.tokens as f64 / time.as_secs_f64();
         println!("{rate:.1} tokens/s, {:.1}% of the time in calls", share[0]);
     }
-    Ok(link.comm.close()?)
+    Ok(comm.close()?)
 }

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use candle_core::{Device, Tensor};
-use rankwise::Failure;
+use rankwise::{Comm, Failure, ReduceOp};
+use rankwise_candle::{elements, filled};
 
 use crate::layers::{Affine, Block, Weights};
-use crate::link::Link;
 
 #[derive(Clone, Copy, serde::Deserialize)]
 pub struct Config {
@@ -19,9 +19,9 @@ pub enum Split<'a> {
     /// The whole model, with no calls.
     Whole,
     /// Each rank has some heads and hidden units of every layer.
-    Tensor(&'a Link),
+    Tensor(&'a Comm),
     /// Each rank has some layers.
-    Pipeline(&'a Link),
+    Pipeline(&'a Comm),
 }
 
 pub struct Model<'a> {
@@ -39,14 +39,12 @@ fn share(count: usize, rank: usize, size: usize) -> Range<usize> {
 
 impl<'a> Model<'a> {
     pub fn new(weights: &Weights, config: Config, split: Split<'a>) -> Result<Self, Failure> {
-        let own = |count, link: &Link| share(count, link.comm.rank(), link.comm.size());
+        let own = |count, comm: &Comm| share(count, comm.rank(), comm.size());
         let (heads, layers) = match split {
             Split::Whole => (0..config.n_head, 0..config.n_layer),
-            Split::Tensor(link) if link.comm.size() > config.n_head => {
-                Err("there are more ranks than heads")?
-            }
-            Split::Tensor(link) => (own(config.n_head, link), 0..config.n_layer),
-            Split::Pipeline(link) => (0..config.n_head, own(config.n_layer, link)),
+            Split::Tensor(comm) if comm.size() > config.n_head => Err("there are more ranks than heads")?,
+            Split::Tensor(comm) => (own(config.n_head, comm), 0..config.n_layer),
+            Split::Pipeline(comm) => (0..config.n_head, own(config.n_layer, comm)),
         };
         let tokens = weights.get("wte.weight")?;
         let head_width = tokens.dim(1)? / config.n_head;
@@ -62,7 +60,12 @@ impl<'a> Model<'a> {
     }
 
     fn run_blocks(&mut self, mut x: Tensor) -> Result<Tensor, Failure> {
-        let sum = |part| if let Split::Tensor(link) = self.split { link.sum(&part) } else { Ok(part) };
+        let sum = |part: Tensor| match self.split {
+            Split::Tensor(comm) => {
+                filled(part.shape(), |sum| comm.all_reduce(&elements::<f32>(&part)?, sum, ReduceOp::Sum))
+            }
+            _ => Ok(part),
+        };
         for block in &mut self.blocks {
             x = (&x + sum(block.attend(&x)?)?.broadcast_add(&block.attention_out.bias)?)?;
             x = (&x + sum(block.feed_forward(&x)?)?.broadcast_add(&block.down.bias)?)?;
@@ -75,10 +78,10 @@ impl<'a> Model<'a> {
         let embedded = self.tokens.embedding(&Tensor::new(tokens, &Device::Cpu)?)?;
         let mut x = (embedded + self.positions.narrow(0, self.seen, tokens.len())?)?;
         self.seen += tokens.len();
-        if let Split::Pipeline(link) = self.split
-            && link.comm.rank() > 0
+        if let Split::Pipeline(comm) = self.split
+            && comm.rank() > 0
         {
-            x = link.recv(x.shape(), link.comm.rank() - 1)?;
+            x = filled::<f32>(x.shape(), |x| comm.recv(x, comm.rank() - 1))?;
         }
         x = self.run_blocks(x)?;
 
@@ -88,20 +91,22 @@ impl<'a> Model<'a> {
             0 => Tensor::new(&[0f32; 0], &Device::Cpu),
             count => self.tokens.narrow(0, words.start, count)?.matmul(&last.t()?)?.flatten_all(),
         };
-        let (link, words): (_, Vec<_>) = match self.split {
+        let (comm, words): (_, Vec<_>) = match self.split {
             Split::Whole => return Ok(score(0..vocabulary)?),
-            Split::Tensor(link) => {
-                (link, (0..link.comm.size()).map(|rank| share(vocabulary, rank, link.comm.size())).collect())
+            Split::Tensor(comm) => {
+                (comm, (0..comm.size()).map(|rank| share(vocabulary, rank, comm.size())).collect())
             }
-            Split::Pipeline(link) => {
-                let (next, size) = (link.comm.rank() + 1, link.comm.size());
+            Split::Pipeline(comm) => {
+                let (next, size) = (comm.rank() + 1, comm.size());
                 if next < size {
-                    link.send(&x, next)?;
+                    comm.send(&elements::<f32>(&x)?, next)?;
                 }
-                (link, (1..=size).map(|stage| 0..if stage == size { vocabulary } else { 0 }).collect())
+                (comm, (1..=size).map(|stage| 0..if stage == size { vocabulary } else { 0 }).collect())
             }
         };
-        link.join(&score(words[link.comm.rank()].clone())?, &words.iter().map(Range::len).collect::<Vec<_>>())
+        let (own, counts) =
+            (score(words[comm.rank()].clone())?, Vec::from_iter(words.iter().map(Range::len)));
+        Ok(filled(vocabulary, |all| comm.all_gather_v(&elements::<f32>(&own)?, all, &counts))?)
     }
 
     /// The likeliest next token, `count` times, each with the logits that chose it.

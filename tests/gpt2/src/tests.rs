@@ -1,12 +1,12 @@
 //! The simulator as a test double, on small random weights.
 
 use candle_core::{Device, Tensor};
-use rankwise::Failure;
 use rankwise::sim::{Sim, Verdict};
+use rankwise::{Buffer, Failure};
+use rankwise_candle::elements;
 use rstest::rstest;
 
 use crate::layers::Weights;
-use crate::link::Link;
 use crate::model::{Config, Model, Split};
 
 const CONFIG: Config = Config { n_head: 4, n_layer: 3 };
@@ -44,8 +44,7 @@ fn matches_the_whole(mut model: Model) -> Result<(), Failure> {
 #[rstest]
 fn a_split_model_matches_the_whole(#[values(1, 2, 3, 4)] size: usize, #[values(false, true)] pipeline: bool) {
     rankwise::testing::ranks(size, |comm| {
-        let link = Link::new(comm);
-        let split = if pipeline { Split::Pipeline(&link) } else { Split::Tensor(&link) };
+        let split = if pipeline { Split::Pipeline(&comm) } else { Split::Tensor(&comm) };
         matches_the_whole(Model::new(&weights(), CONFIG, split)?)
     });
 }
@@ -53,25 +52,36 @@ fn a_split_model_matches_the_whole(#[values(1, 2, 3, 4)] size: usize, #[values(f
 #[test]
 fn a_rank_that_lacks_a_layer_is_a_mismatch() {
     let report = Sim::new(4).run(|comm| {
-        let link = Link::new(comm);
-        let mut model = Model::new(&weights(), CONFIG, Split::Tensor(&link))?;
-        if link.comm.rank() == 3 {
+        let mut model = Model::new(&weights(), CONFIG, Split::Tensor(&comm))?;
+        if comm.rank() == 3 {
             model.blocks.pop();
         }
         matches_the_whole(model)
     });
     let report = report.unwrap_err();
     assert_eq!(report.verdict, Verdict::Mismatch);
-    assert!(report.to_string().contains("rank 3       all_gather_v"), "{report}");
+    let row = report.rows.iter().find(|row| row.who == "rank 3").unwrap();
+    assert!(row.op == "all_gather_v" && row.site.starts_with("src/model.rs"), "{report}");
 }
 
 #[test]
 fn a_shard_that_is_counted_twice_fails_the_comparison() {
     let report = Sim::new(2).run(|comm| {
-        let (link, weights) = (Link::new(comm), weights());
-        let mut model = Model::new(&weights, CONFIG, Split::Tensor(&link))?;
+        let weights = weights();
+        let mut model = Model::new(&weights, CONFIG, Split::Tensor(&comm))?;
         model.blocks[0] = crate::layers::Block::new(&weights, 0, 0..2, 4)?;
         matches_the_whole(model)
     });
     assert!(report.unwrap_err().to_string().contains("the logits differ"));
+}
+
+#[test]
+fn a_tensor_is_lent_where_it_is_or_refused_with_the_reason() {
+    let values = vec![0f32; 6];
+    let second_row = values[3..].as_ptr();
+    let matrix = Tensor::from_vec(values, (2, 3), &Device::Cpu).unwrap();
+    let span = elements::<f32>(&matrix.get(1).unwrap()).unwrap().lend(None).span();
+    assert_eq!((span.ptr.cast_const().cast(), span.len), (second_row, 12));
+    assert!(elements::<f32>(&matrix.t().unwrap()).unwrap_err().to_string().contains("not contiguous"));
+    assert!(elements::<f64>(&matrix).unwrap_err().to_string().contains("holds f32, not f64"));
 }
