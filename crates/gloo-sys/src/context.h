@@ -130,7 +130,8 @@ class Context final : public gloo::rendezvous::Context {
   void disconnect() {
     const auto transport = prepared_->createContext(rank, size);
     for (int peer = 0; peer < size; peer++) {
-      if (const auto &pair = transport->getPair(peer)) {
+      // In newer Gloos, TCP's own getPair connects.
+      if (const auto &pair = transport->gloo::transport::Context::getPair(peer)) {
         pair->close();
       }
     }

@@ -101,11 +101,21 @@ Mesh::~Mesh() {
 void Mesh::connect(const Gather &with) const {
   const std::lock_guard ticking(*ticker_);
   auto store = std::make_shared<GatheringStore>(with);
+  try {
 #ifdef GLOO_SHARED_STORE
-  context_->connect(store);
+    context_->connect(store);
 #else
-  context_->connect(*store);
+    context_->connect(*store);
 #endif
+  } catch (...) {
+    // A newer Gloo's listener keeps the address of a pair that never connected, and uses it if the peer dials later.
+    disconnect();
+    static std::mutex mutex;
+    static auto &failed = *new std::vector<std::shared_ptr<Context>>;
+    const std::lock_guard lock(mutex);
+    failed.push_back(context_);
+    throw;
+  }
 }
 
 void Mesh::interrupt() const noexcept { context_->interrupt(); }

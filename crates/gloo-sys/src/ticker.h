@@ -33,7 +33,6 @@ class Ticker final : public tcp::Handler {
   }
 
   ~Ticker() override {
-    lock();
     device_->unregisterDescriptor(timer_, this);
     close(timer_);
   }

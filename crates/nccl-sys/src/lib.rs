@@ -63,7 +63,7 @@ pub const NO_COLOR: c_int = -1;
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
 
-/// `ncclConfig_t` as of 2.18. The library copies as much as both sides know, so it serves all versions.
+/// `ncclConfig_t` as of 2.18, with a later field in its padding. The library copies as much as both sides know, so it serves all versions.
 #[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs, reason = "the fields are the header's")]
@@ -81,7 +81,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// The library's defaults, but for the mode. `NCCL_COMM_BLOCKING` overrides that.
+    /// The library's defaults, but for the mode. From 2.17, `NCCL_COMM_BLOCKING` overrides that.
     pub fn new(blocking: bool) -> Config {
         const UNSET: c_int = c_int::MIN;
         let (size, blocking, netName) = (size_of::<Config>(), blocking.into(), std::ptr::null());
@@ -198,11 +198,11 @@ pub unsafe fn text(text: *const c_char) -> String {
 }
 
 impl Library {
-    /// Loads the first library of `search` that is new enough.
+    /// Loads the first library of `search` whose version is at least `oldest`.
     ///
     /// # Errors
     /// With all that was tried, and why each would not do.
-    pub fn find(search: &Search) -> Result<Library, String> {
+    pub fn find(search: &Search, oldest: c_int) -> Result<Library, String> {
         search.first(|handle, path| {
             let mut version = 0;
             // SAFETY: the file was named as this library, whose functions have these types.
@@ -210,11 +210,11 @@ impl Library {
                 handle
                     .get::<unsafe extern "C" fn(*mut c_int) -> Status>(b"ncclGetVersion")
                     .map_err(|error| error.to_string())?(&mut version);
-                if version < OLDEST {
+                if version < oldest {
                     return Err(format!(
                         "{path} has version {}, and the oldest supported is {}",
                         version_text(version),
-                        version_text(OLDEST)
+                        version_text(oldest)
                     ));
                 }
                 Functions::find(handle)?
@@ -244,7 +244,7 @@ pub fn load() -> Result<&'static Library, String> {
         variable: "RANKWISE_NCCL_LIBRARY",
         files: &["libnccl.so.2", "libnccl.so"],
         roots: (&["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"], "/usr/local/cuda"),
-        in_wheels: "nvidia/nccl/lib",
+        in_wheels: &["nvidia/nccl/lib"],
     };
-    LOADED.get_or_init(|| Library::find(&search)).as_ref().map_err(String::clone)
+    LOADED.get_or_init(|| Library::find(&search, OLDEST)).as_ref().map_err(String::clone)
 }

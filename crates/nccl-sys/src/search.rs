@@ -15,8 +15,8 @@ pub struct Search {
     pub files: &'static [&'static str],
     /// The variables that name folders with a `lib` or a `lib64`, and the usual such folder.
     pub roots: (&'static [&'static str], &'static str),
-    /// Its folder among Python's packages.
-    pub in_wheels: &'static str,
+    /// Its folders among Python's packages, as glob patterns.
+    pub in_wheels: &'static [&'static str],
 }
 
 /// The folders of packages of the active Python environment, the user's, and those on `PATH`.
@@ -26,13 +26,17 @@ fn python_packages() -> impl Iterator<Item = PathBuf> {
         .filter_map(|bin| Some(bin.parent()?.to_owned()))
         .collect();
     let prefixes = active.chain(std::env::home_dir().map(|home| home.join(".local"))).chain(on_path);
-    let pythons = prefixes
+    prefixes
         .filter(|prefix| prefix.is_absolute())
-        .filter_map(|prefix| prefix.join("lib").read_dir().ok())
+        .flat_map(|prefix| under(&prefix, "lib/python3*/*-packages"))
+}
+
+/// The paths under `folder` that match `pattern`.
+fn under(folder: &Path, pattern: &str) -> impl Iterator<Item = PathBuf> + use<> {
+    glob::glob(&format!("{}/{pattern}", glob::Pattern::escape(&folder.to_string_lossy())))
+        .into_iter()
         .flatten()
-        .flatten();
-    let pythons = pythons.filter(|entry| entry.file_name().to_string_lossy().starts_with("python3"));
-    pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|packages| python.path().join(packages)))
+        .flatten()
 }
 
 impl Search {
@@ -42,9 +46,11 @@ impl Search {
             return if chosen.is_dir() { inside(&chosen) } else { vec![chosen] };
         }
         let roots = self.roots.0.iter().filter_map(var_os).map(PathBuf::from).chain([self.roots.1.into()]);
-        let folders = roots
-            .flat_map(|root| ["lib", "lib64"].map(|lib| root.join(lib)))
-            .chain(python_packages().map(|packages| packages.join(self.in_wheels)));
+        let folders = roots.flat_map(|root| ["lib", "lib64"].map(|lib| root.join(lib))).chain(
+            python_packages().flat_map(|packages| {
+                self.in_wheels.iter().flat_map(move |pattern| under(&packages, pattern))
+            }),
+        );
         self.files
             .iter()
             .map(PathBuf::from)
@@ -74,8 +80,9 @@ impl Search {
         let Search { name, variable, roots: (variables, usual), in_wheels, .. } = self;
         if var_os(variable).is_none_or(|chosen| chosen.is_empty()) {
             tried += &format!(
-                "\n  nothing else is under {usual}, ${} or Python's {in_wheels}",
-                variables.join(", $")
+                "\n  nothing else is under {usual}, ${} or Python's {}",
+                variables.join(", $"),
+                in_wheels.join(" or ")
             );
         }
         Err(format!("{name} cannot be loaded ({variable} names its file or folder):{tried}"))

@@ -6,7 +6,7 @@
 //! use rankwise::{Backend, Failure, Init, ReduceOp};
 //! use rankwise_candle::{elements, filled};
 //!
-//! let (comm, part) = (Init::new().backend(Backend::Shm).start()?, Tensor::new(&[1f32, 2.0], &Device::Cpu)?);
+//! let (comm, part) = (Init::new().backend(Backend::Shm).connect()?, Tensor::new(&[1f32, 2.0], &Device::Cpu)?);
 //! let sum = filled(part.shape(), |sum| comm.all_reduce(&elements::<f32>(&part)?, sum, ReduceOp::Sum))?;
 //! assert_eq!(sum.to_vec1::<f32>()?, [1.0, 2.0]);
 //! # Ok::<(), Failure>(())

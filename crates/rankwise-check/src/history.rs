@@ -13,7 +13,7 @@ pub(crate) fn place(call: &Signature) -> u64 {
     match &call.site {
         Site::Code(at) => FxBuildHasher.hash_one((at.line(), at.column(), at.file().len())),
         Site::Text(text) => FxBuildHasher.hash_one(text),
-        Site::Unknown => FxBuildHasher.hash_one((call.op, call.dtype, call.count, call.reduce)),
+        _ => FxBuildHasher.hash_one((call.op, call.dtype, call.count, call.reduce)),
     }
 }
 

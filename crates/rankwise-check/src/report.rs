@@ -50,12 +50,14 @@ pub struct Row {
 
 impl Row {
     /// `who` is in `call`.
+    #[doc(hidden)]
     pub fn call(who: String, call: &Signature) -> Row {
         let [op, data, details, site] = call.cells();
         Row { who, op, what: format!("{data}  {details}").trim().into(), site }
     }
 
     /// `who` is in no call.
+    #[doc(hidden)]
     pub fn note(who: String, what: impl Into<String>) -> Row {
         Row { who, what: what.into(), ..Row::default() }
     }
@@ -63,11 +65,19 @@ impl Row {
 
 /// A rank that has not finished.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Stuck {
     /// Its world rank.
     pub rank: usize,
     /// The call or group that it is in, counted from 0 over all its communicators.
     pub index: u64,
+}
+
+impl Stuck {
+    #[doc(hidden)]
+    pub fn new(rank: usize, index: u64) -> Stuck {
+        Stuck { rank, index }
+    }
 }
 
 /// A verdict, what each rank was doing and where, and the way out. `Debug` prints the same text as
@@ -92,6 +102,7 @@ pub struct Report {
 
 impl Report {
     /// A report without rows or hints.
+    #[doc(hidden)]
     pub fn new(verdict: Verdict, summary: impl Into<String>) -> Report {
         Report {
             verdict,
@@ -104,6 +115,7 @@ impl Report {
     }
 
     /// The report of an error that one rank found alone.
+    #[doc(hidden)]
     pub fn of_error(error: &Error) -> Report {
         match error {
             Error::Invalid(text) | Error::Unsupported(text) => Report::new(Verdict::Invalid, text),
@@ -116,12 +128,14 @@ impl Report {
     }
 
     /// Adds a row for each text of `notes`, naming the ranks that have it.
+    #[doc(hidden)]
     pub fn add_notes<'a>(&mut self, notes: impl Iterator<Item = (usize, &'a str)>) {
         let notes = notes.map(|(rank, text)| (text, (rank, text)));
         self.add_folded(fold(notes), |who, text| Row::note(who, printable(text)));
     }
 
     /// Adds a row for each of `calls`, naming the ranks that are in it.
+    #[doc(hidden)]
     pub fn add_calls<'a>(&mut self, calls: impl Iterator<Item = (usize, &'a Signature)>) {
         self.add_folded(fold(calls.map(|(rank, call)| (call, (rank, call)))), Row::call);
     }
@@ -137,6 +151,7 @@ impl Report {
     }
 
     /// The error for the ranks that a mismatch, a deadlock, a leak or an invalid call has stopped.
+    #[doc(hidden)]
     pub fn to_error(&self) -> Error {
         match self.verdict {
             Verdict::Invalid => Error::Invalid(self.body()),

@@ -22,13 +22,12 @@ pub(crate) fn main() -> Result<ExitCode, Failure> {
             ),
         }
     }
-    let backend = std::env::var("RANKWISE_BACKEND").ok().filter(|name| !name.is_empty());
-    let faults = [
-        backend.and_then(|name| name.parse().and_then(rankwise::probe).err()),
-        rankwise_core::default_timeout().err(),
-        rankwise_core::seconds_from("RANKWISE_HEARTBEAT").err(),
-    ];
-    faults.iter().flatten().for_each(|fault| println!("no job can start: {fault}"));
+    let choice = rankwise::foresee();
+    match &choice {
+        Ok(Some(backend)) => println!("init      takes {backend}"),
+        Ok(None) => println!("init      takes shm on one host, and gloo across hosts"),
+        Err(fault) => println!("no job can start: {fault}"),
+    }
     let settings = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
     for (name, value) in settings.filter(|(name, _)| {
         ["RANKWISE_", "NCCL_", "GLOO_", "MASTER_"].iter().any(|prefix| name.starts_with(prefix))
@@ -39,9 +38,5 @@ pub(crate) fn main() -> Result<ExitCode, Failure> {
             if name == "RANKWISE_JOB" { "...".into() } else { format!("{value:?}") }
         );
     }
-    Ok(if place.is_ok() && faults.iter().all(Option::is_none) {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    Ok(if place.is_ok() && choice.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

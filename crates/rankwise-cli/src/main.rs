@@ -50,7 +50,8 @@ impl Ranks {
         rank: impl FnOnce(rankwise::Comm) -> Result<ExitCode, Failure>,
     ) -> Result<ExitCode, Failure> {
         #[cfg(target_os = "linux")]
-        if let Some(ranks) = self.ranks.filter(|_| std::env::var_os("RANKWISE_LAUNCHER").is_none()) {
+        if let Some(ranks) = self.ranks.filter(|_| std::env::var_os(rankwise_rendezvous::LAUNCHER).is_none())
+        {
             return run::itself(ranks.into());
         }
         rank(rankwise::init()?)

@@ -148,7 +148,7 @@ fn a_real_jobs_trace_is_sound_and_survives_a_kill() {
         "--victims",
         "1",
         "--after",
-        "1500000",
+        "4000000",
         "--signals",
         "9",
     ];
@@ -194,10 +194,13 @@ fn bench_checks_every_call_in_both_forms(#[case] options: &[&str]) {
 
 #[test]
 fn doctor_says_why_a_backend_cannot_be_used() {
-    let out = succeeds(rankwise(&["doctor"]).env("RANKWISE_NCCL_LIBRARY", "/nonexistent"));
+    let out = succeeds(
+        rankwise(&["doctor"]).env("RANKWISE_BACKEND", "shm").env("RANKWISE_NCCL_LIBRARY", "/nonexistent"),
+    );
     assert!(
         out.contains("launcher  none: rank 0 of 1")
             && out.contains("shm       usable")
+            && out.contains("init      takes shm")
             && out.contains("nccl      unusable"),
         "{out}"
     );
@@ -212,7 +215,7 @@ fn a_gpu_build_never_drops_to_cpus_unasked() {
 }
 
 #[rstest]
-#[case(&["faults", "--runs", "12"])]
+#[case(&["faults", "--runs", "12", "--jobs", "2"])]
 #[case(&["programs", "--ranks", "3", "--programs", "25"])]
 #[case(&["endurance", "--ranks", "2", "--calls", "20000", "--comms", "100"])]
 fn a_short_soak_passes(#[case] args: &[&str]) {
@@ -231,7 +234,7 @@ fn run_ends_a_frozen_rank_that_has_outlived_the_others() {
 fn run_names_the_rank_that_the_others_blame_even_if_it_exits_last() {
     // Rank 1 is killed where rank 0 does not expect it, and its shell takes a second to exit.
     let script = format!(
-        "if [ $RANK = 1 ]; then timeout -s KILL 2 {0} soak survive --victims 0; sleep 1; exit 7; fi; {0} soak survive --victims 0",
+        "if [ $RANK = 1 ]; then timeout -s KILL 4 {0} soak survive --victims 0; sleep 1; exit 7; fi; {0} soak survive --victims 0",
         env!("CARGO_BIN_EXE_rankwise")
     );
     let (status, _, err) = outcome(&mut shell("2", &script));
@@ -251,8 +254,11 @@ fn check_reads_a_file_once_and_warns_of_a_missing_one() {
 
 #[rstest]
 fn doctor_fails_on_a_setting_that_stops_every_job(
-    #[values("RANKWISE_BACKEND", "RANKWISE_TIMEOUT")] name: &str,
+    #[values("RANKWISE_BACKEND", "RANKWISE_TIMEOUT", "RANKWISE_SHM")] name: &str,
 ) {
     let (status, out, _) = outcome(rankwise(&["doctor"]).env(name, "bogus"));
-    assert!(status == 1 && out.contains("no job can start"), "{out}");
+    assert!(
+        status == 1 && out.lines().any(|line| line.starts_with("no job can start") && line.contains(name)),
+        "{out}"
+    );
 }

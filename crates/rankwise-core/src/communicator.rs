@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::{
-    Call, Device, Distance, Error, Fault, HostMemory, Identity, Result, Signature, Span, derive, printable,
-};
+use crate::{Call, Device, Distance, Error, HostMemory, Identity, Reason, Refusal, Result, Span, derive};
 
 /// Waits until the device has done the calls that were issued before the fence was made.
 pub type Fence = Box<dyn FnOnce() -> Result<()> + Send>;
@@ -25,29 +23,6 @@ impl Imported {
     /// The memory, and what must live as long as that is used.
     pub fn into_parts(self) -> (Span, Box<dyn Send + Sync>) {
         (self.0, self.1)
-    }
-}
-
-/// A call that [`Comm`](crate::Comm) did not pass on.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Refusal {
-    /// The call, as far as it could be made out.
-    pub call: Signature,
-    /// Why it was refused.
-    pub fault: Fault,
-}
-
-impl Refusal {
-    /// Whether the call's line in a trace would be invalid too. A trace knows nothing of buffers.
-    pub fn shows_in_a_trace(&self, identity: &Identity) -> bool {
-        self.call.validate(identity.members()).is_err() || self.fault == Fault::nothing_queued()
-    }
-
-    /// The text of the error that the caller gets.
-    pub fn message(&self, identity: &Identity) -> String {
-        let Refusal { call, fault: Fault { cause, hint } } = self;
-        let (name, rank) = (printable(identity.name()), identity.world_rank());
-        format!("{cause}, on \"{name}\"\n  rank {rank}  {call}\nhint: {hint}")
     }
 }
 
@@ -96,8 +71,8 @@ pub trait Communicator: Send + Sync + 'static {
         crate::wait::block_on(self.collective(call))
     }
 
-    /// Makes the communicator for this rank's colour. `call` is an all-gather of each member's choice,
-    /// which [`derive::choice`] reads, and `number` counts this communicator's earlier splits. By default
+    /// Makes the communicator for this rank's colour. `call` has this rank's
+    /// [`split_choice`](Call::split_choice), and `number` counts this communicator's earlier splits. By default
     /// the child uses this communicator's transfers.
     async fn split(
         self: Arc<Self>,
@@ -114,7 +89,7 @@ pub trait Communicator: Send + Sync + 'static {
 
     /// Whether calls on host memory may block the thread that polls them. If so, non-blocking calls run
     /// on a thread of the rank's own. If not, they are polled by whoever wakes them.
-    fn blocks(&self) -> bool {
+    fn is_blocking(&self) -> bool {
         true
     }
 
@@ -132,15 +107,17 @@ pub trait Communicator: Send + Sync + 'static {
 
     /// What another process of this host needs to [`import`](Self::import) `span`; `None` if all ranks are in
     /// this one after all.
-    fn export(&self, span: Span) -> Result<Option<Vec<u8>>, Fault> {
+    #[doc(hidden)]
+    fn export(&self, span: Span) -> Result<Option<Vec<u8>>, Reason> {
         let _ = span;
-        Err(Fault::unexportable())
+        Err(Reason::unexportable())
     }
 
     /// Maps `len` bytes that a peer has exported.
+    #[doc(hidden)]
     fn import(&self, ticket: &[u8], len: usize, on_device: bool) -> Result<Imported> {
         let _ = (ticket, len, on_device);
-        Err(Error::Unsupported(Fault::unexportable().cause))
+        Err(Error::Unsupported(Reason::unexportable().cause))
     }
 
     /// Zeroed host memory of the kind that this backend moves fastest.

@@ -10,7 +10,8 @@ use crate::call::{Buffers, NO_SPANS};
 use crate::device::copy;
 use crate::reduce::{Reduction, Threads};
 use crate::{
-    Call, Communicator, Device, Error, Fence, HostMemory, Identity, Op, Result, Signature, Span, Stamp,
+    Call, Communicator, Device, Distance, Error, Fence, HostMemory, Identity, Op, Result, Signature, Span,
+    Stamp,
 };
 
 /// The bytes of all members' inputs that a rank reduces at a time.
@@ -55,9 +56,9 @@ impl<'c, 'a> Rounds<'c, 'a> {
         identity: &'c Identity,
         device: Option<&'c dyn Device>,
     ) -> Result<Self> {
-        call.is_collective_of(identity)?;
+        call.require_collective_of(identity)?;
         if call.signature().op.reduces() {
-            call.is_on_host()?;
+            call.require_host()?;
         }
         Ok(Rounds { call, identity, device, scratch: Vec::new(), round: 0 })
     }
@@ -160,7 +161,7 @@ async fn agree<C: Communicator + ?Sized>(comm: &C, call: &Call<'_>) -> Result<()
 
 /// Runs any collective with `comm`'s transfers.
 pub async fn collective<C: Communicator + ?Sized>(comm: &C, call: &mut Call<'_>) -> Result<()> {
-    call.is_collective_of(comm.identity())?;
+    call.require_collective_of(comm.identity())?;
     agree(comm, call).await?;
     let mut rounds = Rounds::new(call, comm.identity(), comm.device().map(|device| &**device))?;
     while let Some(mut calls) = rounds.next()? {
@@ -172,14 +173,6 @@ pub async fn collective<C: Communicator + ?Sized>(comm: &C, call: &mut Call<'_>)
 /// A member's arguments to `split`, as they travel.
 pub(crate) fn encode_choice(color: Option<usize>, key: usize) -> [u64; 3] {
     [u64::from(color.is_some()), color.unwrap_or(0) as u64, key as u64]
-}
-
-/// This rank's colour and key, from the call that [`Communicator::split`] gets.
-pub fn choice(call: &Call<'_>) -> Result<Option<(usize, usize)>> {
-    match *call.input::<u64>()? {
-        [1, color, key] => Ok(Some((color as usize, key as usize))),
-        _ => Ok(None),
-    }
 }
 
 /// The all-gather of a split, with room for every member's choice in `table`.
@@ -243,8 +236,20 @@ impl<C: Communicator + ?Sized> Communicator for Subgroup<C> {
         split::<dyn Communicator>(self, call, number).await
     }
 
-    fn blocks(&self) -> bool {
-        self.parent.blocks()
+    fn is_blocking(&self) -> bool {
+        self.parent.is_blocking()
+    }
+
+    fn enqueues(&self) -> bool {
+        self.parent.enqueues()
+    }
+
+    fn distance(&self, peer: usize) -> Distance {
+        self.parent.distance(peer)
+    }
+
+    fn recent_calls(&self) -> Option<String> {
+        self.parent.recent_calls()
     }
 
     fn alloc(&self, bytes: usize) -> Result<HostMemory> {

@@ -176,10 +176,7 @@ impl<T: Pod> DeviceBuffer<T> {
 
     /// Copies all elements to the host, after the work that is on the stream.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut data = bytemuck::zeroed_vec(self.len());
-        // SAFETY: both are borrowed, and equally long.
-        unsafe { copy(Some(&*self.device), self.span, Span::of_mut(&mut data)) }?;
-        Ok(data)
+        self.lend(None).to_vec(Some(&*self.device))
     }
 
     /// A view of the elements `range`.

@@ -31,6 +31,7 @@ pub enum Error {
     Leak(String),
     /// A rank panicked, died, aborted or returned an error.
     #[error("failed: {message}")]
+    #[non_exhaustive]
     Failed {
         /// The world rank of the first cause.
         rank: usize,
@@ -55,6 +56,7 @@ impl Error {
     }
 
     /// This error as another member should see it, when it has ended a call on the world rank `rank`.
+    #[doc(hidden)]
     pub fn seen_from_afar(&self, rank: usize) -> Error {
         match self {
             Error::Failed { .. } | Error::Mismatch(_) | Error::Deadlock(_) | Error::Timeout(_) => {
@@ -65,6 +67,7 @@ impl Error {
     }
 
     /// Adds to the error of another rank's failure what the world rank `rank` was doing.
+    #[doc(hidden)]
     pub fn during(&self, rank: usize, call: &crate::Signature) -> Error {
         match self {
             Error::Failed { rank: cause, message } if *cause != rank => {

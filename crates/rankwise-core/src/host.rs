@@ -52,6 +52,7 @@ static BUFFERS: Mutex<BTreeMap<usize, (usize, MemoryKind)>> = Mutex::new(BTreeMa
 
 impl MemoryKind {
     /// The kind of memory that `span` is in.
+    #[doc(hidden)]
     pub fn of(span: Span) -> MemoryKind {
         match (span.memory, BUFFERS.lock().range(..=span.ptr.addr()).next_back()) {
             (Memory::Device(_), _) => MemoryKind::Device,

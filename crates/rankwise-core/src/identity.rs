@@ -64,16 +64,19 @@ impl Identity {
     }
 
     /// The name of the communicator of `color` from this one's split number `split`, counted from 0.
+    #[doc(hidden)]
     pub fn child_name(&self, split: u64, color: usize) -> Arc<str> {
         format!("{}/{split}.{color}", self.name).into()
     }
 
     /// The name of the communicator that shrinking this one gives.
+    #[doc(hidden)]
     pub fn shrunk_name(&self) -> Arc<str> {
         format!("{}/shrunk", self.name).into()
     }
 
     /// This rank's place in the child `name`, whose members have the ranks `ranks` here.
+    #[doc(hidden)]
     pub fn child(&self, name: Arc<str>, ranks: &[usize]) -> Option<Identity> {
         let rank = ranks.iter().position(|&rank| rank == self.rank)?;
         Some(Identity::new(name, rank, ranks.iter().map(|&rank| self.members[rank]).collect()))

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Fault;
+use crate::Reason;
 
 /// A kind of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -26,6 +26,7 @@ pub enum MemoryKind {
 /// What moves or reads the bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
+#[non_exhaustive]
 pub enum Mover {
     /// The host's processor.
     Cpu,
@@ -35,6 +36,7 @@ pub enum Mover {
 
 /// Where a peer is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum Distance {
     /// In the same process.
     Process,
@@ -46,6 +48,7 @@ pub enum Distance {
 
 /// How a peer gets at the bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Access {
     /// It receives a copy.
     Transfer,
@@ -89,13 +92,14 @@ impl MemoryKind {
     }
 
     /// Fails, with what to use instead, unless a peer at `distance` is within [`reach`](Self::reach).
-    pub fn check(self, access: Access, mover: Mover, distance: Distance) -> Result<(), Fault> {
+    #[doc(hidden)]
+    pub fn check(self, access: Access, mover: Mover, distance: Distance) -> Result<(), Reason> {
         if self.reach(access, mover) >= Some(distance) {
             return Ok(());
         }
         if access == Access::Transfer {
             let cause = format!("this backend moves data with the {mover}, which cannot reach {self} memory");
-            return Err(Fault::new(
+            return Err(Reason::new(
                 cause,
                 "copy it to the host, or choose a GPU backend with RANKWISE_BACKEND",
             ));
@@ -105,6 +109,6 @@ impl MemoryKind {
             (_, Mover::Cpu) => "put it in memory from Comm::alloc, or use send",
             (_, Mover::Gpu) => "put it in memory from Comm::alloc_shareable, or use send",
         };
-        Err(Fault::new(format!("a {mover} {distance} cannot map {self} memory"), hint))
+        Err(Reason::new(format!("a {mover} {distance} cannot map {self} memory"), hint))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, ReduceOp};
+use crate::{DType, Reason, ReduceOp, printable};
 
 /// The kind of a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -69,6 +69,7 @@ impl fmt::Display for Op {
 /// Where in a program a call was made.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "Option<String>", from = "Option<String>")]
+#[non_exhaustive]
 pub enum Site {
     /// Not recorded.
     #[default]
@@ -99,23 +100,6 @@ impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&printable(&Option::<String>::from(self.clone()).unwrap_or_default()))
     }
-}
-
-/// `text` as one bounded line that is safe on a terminal: control characters are spelled out.
-pub fn printable(text: &str) -> String {
-    const LONGEST: usize = 200;
-    let mut shown = String::new();
-    for (index, c) in text.chars().enumerate() {
-        match c {
-            _ if index == LONGEST => return shown + "...",
-            // Beside controls: the marks that reorder or break a line.
-            '\0'..='\x1f' | '\x7f'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-                shown.extend(c.escape_default());
-            }
-            _ => shown.push(c),
-        }
-    }
-    shown
 }
 
 /// Element counts, one for each member.
@@ -159,52 +143,6 @@ pub struct Signature {
     pub refused: u32,
 }
 
-/// Why a call is wrong whatever the other ranks do.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Fault {
-    /// What is wrong.
-    pub cause: String,
-    /// What to do about it.
-    pub hint: String,
-}
-
-impl Fault {
-    /// A fault from its two texts.
-    #[cold]
-    pub fn new(cause: impl Into<String>, hint: impl Into<String>) -> Fault {
-        Fault { cause: cause.into(), hint: hint.into() }
-    }
-
-    /// A group holds both transfers and collectives.
-    pub fn mixed_group() -> Fault {
-        Fault::new("a group mixes transfers and collectives", "put the collectives in a group of their own")
-    }
-
-    /// Memory is of a kind that can be mapped, but not this memory or not on this backend.
-    pub fn unexportable() -> Fault {
-        Fault::new(
-            "this memory cannot be exported here",
-            "use Comm::alloc on shm or a GPU backend, Comm::alloc_shareable, or send",
-        )
-    }
-
-    /// A rank has finished with a message to itself still queued.
-    pub fn leak() -> Fault {
-        Fault::new(
-            "never received what it sent to itself",
-            "a send to oneself waits in a queue; receive it, or leave the send out",
-        )
-    }
-
-    /// A rank receives from itself and has sent nothing.
-    pub fn nothing_queued() -> Fault {
-        Fault::new(
-            "a rank receives from itself, but has sent itself nothing",
-            "send first, or group both calls",
-        )
-    }
-}
-
 impl Signature {
     /// A call of `op` with no elements, on its own.
     #[inline]
@@ -227,21 +165,22 @@ impl Signature {
 
     /// Checks what one rank can know alone, on a communicator with these world ranks as `members`.
     #[inline]
-    pub fn validate(&self, members: &[usize]) -> Result<(), Fault> {
+    #[doc(hidden)]
+    pub fn validate(&self, members: &[usize]) -> Result<(), Reason> {
         if self.root.max(self.peer) >= members.len() {
             return Err(self.no_member(members));
         }
         if self.reduce == ReduceOp::Avg && !self.dtype.is_float() {
-            return Err(Fault::new("avg is not defined on integers", "use sum and divide, or a float type"));
+            return Err(Reason::new("avg is not defined on integers", "use sum and divide, or a float type"));
         }
         self.counts.as_ref().map_or(Ok(()), |counts| self.validate_counts(counts, members.len()))
     }
 
-    fn validate_counts(&self, counts: &Counts, size: usize) -> Result<(), Fault> {
+    fn validate_counts(&self, counts: &Counts, size: usize) -> Result<(), Reason> {
         let send = (self.op == Op::AllToAllV).then_some(counts.send.len());
         match send.into_iter().chain([counts.recv.len()]).find(|&len| len != size) {
             None => Ok(()),
-            Some(len) => Err(Fault::new(
+            Some(len) => Err(Reason::new(
                 format!("a list of counts has length {len}, but there are {size} members"),
                 "give one count for each member, with 0 where nothing moves",
             )),
@@ -249,7 +188,7 @@ impl Signature {
     }
 
     #[cold]
-    fn no_member(&self, members: &[usize]) -> Fault {
+    fn no_member(&self, members: &[usize]) -> Reason {
         let (role, rank) = if self.op.is_transfer() { ("peer", self.peer) } else { ("root", self.root) };
         let hint = match members.iter().position(|&member| member == rank) {
             Some(here) => format!(
@@ -261,11 +200,15 @@ impl Signature {
             }
         };
         // `0 - 1` reads better as -1.
-        Fault::new(format!("{role} {} is out of range for {} members", rank as isize, members.len()), hint)
+        Reason::new(format!("{role} {} is out of range for {} members", rank as isize, members.len()), hint)
     }
 
     /// Marks the transfers of one group that go both ways, and gives collectives their group's length.
-    pub fn mark_group<T>(calls: &mut [T], signature: impl Fn(&mut T) -> &mut Signature) -> Result<(), Fault> {
+    #[doc(hidden)]
+    pub fn mark_group<T>(
+        calls: &mut [T],
+        signature: impl Fn(&mut T) -> &mut Signature,
+    ) -> Result<(), Reason> {
         let len = calls.len();
         let mut ways: Vec<_> =
             calls.iter_mut().map(&signature).map(|call| (call.peer, call.op as u8)).collect();
@@ -274,7 +217,7 @@ impl Signature {
         for call in calls.iter_mut().map(&signature) {
             match transfers {
                 0 => call.group = len as u32,
-                _ if transfers < len => return Err(Fault::mixed_group()),
+                _ if transfers < len => return Err(Reason::mixed_group()),
                 _ => {
                     let has = |op: Op| ways.binary_search(&(call.peer, op as u8)).is_ok();
                     call.two_way = has(Op::Send) && has(Op::Recv);
@@ -285,6 +228,7 @@ impl Signature {
     }
 
     /// The call as the cells of a report's row: operation, elements, details and site.
+    #[doc(hidden)]
     pub fn cells(&self) -> [String; 4] {
         let list = |counts: &[usize]| {
             let shown: Vec<_> = counts.iter().take(8).map(usize::to_string).collect();

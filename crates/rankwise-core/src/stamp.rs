@@ -19,6 +19,11 @@ fn mix(state: u64, word: u64) -> u64 {
     wide as u64 ^ (wide >> 64) as u64
 }
 
+/// It is never 0.
+pub(crate) fn hash_label(label: &str) -> u32 {
+    (label.bytes().map(u64::from).fold(1, mix) as u32).max(1)
+}
+
 impl Stamp {
     /// The stamp of `rank`'s call. A send and its receive have the same one.
     #[inline]
@@ -37,9 +42,7 @@ impl Stamp {
     }
 
     fn add_rare_parts(&mut self, call: &Signature, rank: usize) {
-        if let Some(label) = &call.label {
-            self.label = (label.bytes().map(u64::from).fold(1, mix) as u32).max(1);
-        }
+        self.label = call.label.as_deref().map_or(0, hash_label);
         let Some(counts) = &call.counts else { return };
         if call.op == Op::AllGatherV {
             self.shape = counts.recv.iter().fold(self.shape, |shape, &count| mix(shape, count as u64));

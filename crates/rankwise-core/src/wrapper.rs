@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use crate::{
-    Call, Communicator, Device, Distance, Error, Event, Fault, Fence, HostMemory, Identity, Imported, Op,
+    Call, Communicator, Device, Distance, Error, Event, Fence, HostMemory, Identity, Imported, Op, Reason,
     Result, Span,
 };
 
@@ -93,8 +93,8 @@ impl Communicator for Wrapped {
         Ok(self.around(self.inner.shrink().await?))
     }
 
-    fn blocks(&self) -> bool {
-        self.inner.blocks()
+    fn is_blocking(&self) -> bool {
+        self.inner.is_blocking()
     }
 
     fn enqueues(&self) -> bool {
@@ -105,7 +105,7 @@ impl Communicator for Wrapped {
         self.inner.distance(peer)
     }
 
-    fn export(&self, span: Span) -> Result<Option<Vec<u8>>, Fault> {
+    fn export(&self, span: Span) -> Result<Option<Vec<u8>>, Reason> {
         self.inner.export(span)
     }
 

@@ -10,6 +10,7 @@ mod share;
 mod sparse;
 #[cfg(feature = "arrow")]
 mod table;
+mod values;
 mod wire;
 
 pub use calls::{Exchange, StartExchange};
@@ -18,5 +19,7 @@ pub use plan::Plan;
 pub use share::{Mapping, Shared};
 pub use sparse::SparseAllToAll;
 #[cfg(feature = "arrow")]
-pub use table::{Column, Table};
-pub use wire::{LARGEST_FRAME, LARGEST_METADATA};
+pub use {
+    arrow_array, arrow_schema,
+    table::{Column, Table},
+};

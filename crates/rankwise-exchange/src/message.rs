@@ -82,13 +82,15 @@ impl Frame {
         Arc::into_inner((self.owner as Arc<dyn Any + Send + Sync>).downcast().ok()?)
     }
 
-    fn cast<'a, T: Pod>(&self, bytes: &'a [u8]) -> Result<&'a [T]> {
+    fn unreadable<T>(&self) -> Error {
+        Error::Invalid(format!("{self:?} cannot be read as {}", type_name::<T>()))
+    }
+
+    fn check_type<T: Pod>(&self) -> Result<()> {
         let may_be = [DType::U8, DType::of::<T>()].contains(&self.dtype) || DType::of::<T>() == DType::U8;
-        let elements = if bytes.is_empty() { Ok(&[][..]) } else { bytemuck::try_cast_slice(bytes) };
-        elements
-            .ok()
-            .filter(|_| may_be)
-            .ok_or_else(|| Error::Invalid(format!("{self:?} cannot be read as {}", type_name::<T>())))
+        (may_be && self.len().is_multiple_of(size_of::<T>()))
+            .then_some(())
+            .ok_or_else(|| self.unreadable::<T>())
     }
 
     /// The elements of a frame on the host.
@@ -98,17 +100,23 @@ impl Frame {
     /// fit `T` in length or alignment.
     pub fn as_slice<T: Pod>(&self) -> Result<&[T]> {
         let on_device = || Error::Unsupported(format!("the host cannot read {self:?}; copy it with to_vec"));
-        self.cast(self.lend(None).on_host().ok_or_else(on_device)?)
+        let bytes = self.lend(None).on_host().ok_or_else(on_device)?;
+        self.check_type::<T>()?;
+        if bytes.is_empty() {
+            Ok(&[])
+        } else {
+            bytemuck::try_cast_slice(bytes).map_err(|_| self.unreadable::<T>())
+        }
     }
 
     /// A copy of the elements on the host, wherever the frame is.
     pub fn to_vec<T: Pod>(&self, comm: &Comm) -> Result<Vec<T>> {
-        if self.memory == Memory::Host {
-            return self.as_slice().map(<[T]>::to_vec);
+        self.check_type::<T>()?;
+        match self.lend(None).on_host() {
+            _ if self.is_empty() => Ok(Vec::new()),
+            Some(bytes) => Ok(bytemuck::pod_collect_to_vec(bytes)),
+            None => Ok(bytemuck::pod_collect_to_vec(&comm.to_host(self)?)),
         }
-        let (bytes, mut block) = (comm.to_host(self)?, crate::block::Block::new(self.len())?);
-        block.bytes_mut().copy_from_slice(&bytes);
-        self.cast(block.bytes()).map(<[T]>::to_vec)
     }
 }
 

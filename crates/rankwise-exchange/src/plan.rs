@@ -6,15 +6,23 @@ use parking_lot::Mutex;
 use rankwise_check::Verdict;
 use rankwise_check::trace::{Reader, Writer};
 use rankwise_core::{
-    Call, Comm, Communicator, Device, Error, Event, Graph, Identity, Memory, Result, Signature, async_trait,
+    Call, Comm, Communicator, Device, Error, Event, Graph, Identity, Memory, Result, Signature, Wrapper,
+    async_trait,
 };
 
-use crate::calls::{broadcast, encode, gather};
+use crate::values::{broadcast, encode, gather};
 
-/// A rank's calls and groups, each call with the addresses of its buffers.
+/// A call, with the addresses of its buffers.
+type Line = (Signature, [usize; 2]);
+
+fn line(call: &Call<'_>) -> Line {
+    (call.signature().clone(), [call.spans().0.ptr.addr(), call.spans().1.ptr.addr()])
+}
+
+/// A rank's calls and groups.
 #[derive(Default, PartialEq)]
 struct Script {
-    steps: Vec<Vec<(Signature, [usize; 2])>>,
+    steps: Vec<Vec<Line>>,
     /// Whether a call involves the host, and so cannot be in a graph.
     uses_host: bool,
     refusal: Option<String>,
@@ -47,19 +55,35 @@ impl Communicator for Recorder {
                 let is_own = |call: &Signature| call.op.is_transfer() && call.peer == self.comm.rank();
                 script.uses_host |=
                     calls.iter().any(|call| call.memory() == Memory::Host || is_own(call.signature()));
-                script.steps.push(
-                    calls
-                        .iter()
-                        .map(|call| {
-                            (call.signature().clone(), [call.spans().0.ptr.addr(), call.spans().1.ptr.addr()])
-                        })
-                        .collect(),
-                );
+                script.steps.push(calls.iter().map(line).collect());
             }
             Event::Refused(refusal) => drop(script.refusal.get_or_insert(refusal.message(self.identity()))),
             _ => {}
         }
     }
+}
+
+/// Notes the calls that go into a graph.
+struct Captured(Arc<Mutex<Vec<Line>>>);
+
+#[async_trait]
+impl Wrapper for Captured {
+    async fn collective(&self, call: &mut Call<'_>, inner: &dyn Communicator) -> Result<()> {
+        self.0.lock().push(line(call));
+        inner.collective(call).await
+    }
+
+    async fn transfer(&self, calls: &mut [Call<'_>], inner: &dyn Communicator) -> Result<()> {
+        self.0.lock().extend(calls.iter().map(line));
+        inner.transfer(calls).await
+    }
+}
+
+/// Fails the communicator, since the other members' graphs would wait for this one's.
+fn changed(comm: &Comm) -> Error {
+    let cause = "a plan's buffers or calls have changed since it was built; write into its buffers, or build it again";
+    comm.abort(cause);
+    Error::Invalid(cause.into())
 }
 
 /// What a rank tells rank 0: its trace or why it has none, and whether it uses the host.
@@ -122,7 +146,7 @@ impl<B: 'static> Plan<B> {
                 .steps
                 .iter()
                 .for_each(|step| writer.calls(comm.identity(), step.iter().map(|(call, _)| call)));
-            String::from_utf8(writer.take()).expect("JSON is UTF-8")
+            writer.take()
         });
         let submission: Submission = (trace, script.as_ref().map_or(true, |script| script.uses_host));
         let on_device: Result<bool> = comm.sequence(async |comm| {
@@ -131,10 +155,15 @@ impl<B: 'static> Plan<B> {
                 .await
         })?;
         let device = comm.device().filter(|_| on_device == Ok(true));
+        let captured = Arc::default();
+        let noting = comm.wrap(Captured(Arc::clone(&captured)));
         let graph =
-            device.map(|device| device.capture(&mut || step(comm, &mut buffers))).transpose()?.flatten();
-        on_device?;
-        Ok(Plan { graph, script: script?, comm: comm.clone(), step: Box::new(step), buffers })
+            device.map(|device| device.capture(&mut || step(&noting, &mut buffers))).transpose()?.flatten();
+        let script = on_device.and(script)?;
+        if graph.is_some() && !captured.lock().iter().eq(script.steps.iter().flatten()) {
+            return Err(changed(comm));
+        }
+        Ok(Plan { graph, script, comm: comm.clone(), step: Box::new(step), buffers })
     }
 
     /// Makes the step's calls. Every member must.
@@ -145,9 +174,7 @@ impl<B: 'static> Plan<B> {
     pub fn replay(&mut self) -> Result<()> {
         let Some(graph) = &self.graph else { return (self.step)(&self.comm, &mut self.buffers) };
         if rehearse(&self.comm, &*self.step, &mut self.buffers)? != self.script {
-            let cause = "a plan's buffers or calls have changed since it was built; write into its buffers, or build it again";
-            self.comm.abort(cause);
-            return Err(Error::Invalid(cause.into()));
+            return Err(changed(&self.comm));
         }
         // SAFETY: the step has just lent the same memory, which this plan gives out only once the graph is done.
         self.comm.sequence(async |comm| comm.check().and_then(|()| unsafe { graph.launch() }))

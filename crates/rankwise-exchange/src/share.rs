@@ -10,13 +10,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rankwise_core::{
-    Access, Buffer, Comm, DType, Device, DeviceApi, Distance, Error, Fault, Imported, Loan, Memory,
-    MemoryKind, Mover, Pod, Result, Span,
+    Access, Buffer, Comm, DType, Device, DeviceApi, Distance, Error, Imported, Loan, Memory, MemoryKind,
+    Mover, Pod, Reason, Result, Span,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::calls::{check_peer, decode, encode, recv, send};
+use crate::calls::{check_peer, recv, send};
+use crate::values::{decode, encode};
 use crate::{Frame, Message};
 
 /// The frames that are on offer to ranks of this process.
@@ -44,7 +45,7 @@ fn check_other(comm: &Comm, peer: usize) -> Result<()> {
 fn offer(comm: &Comm, frame: &Frame, peer: usize, mover: Mover) -> Result<Handle> {
     static OFFERS: AtomicU64 = AtomicU64::new(0);
     let (span, distance) = (frame.lend(comm.device().map(|device| &**device)).span(), comm.distance(peer));
-    let refused = |Fault { cause, hint }| {
+    let refused = |Reason { cause, hint }| {
         Error::Unsupported(format!(
             "rank {} cannot share with rank {}: {cause}\nhint: {hint}",
             comm.world_rank(),
@@ -164,11 +165,6 @@ impl Shared {
             handle.and(opened).map(|()| frame)
         })?;
         Ok(Shared { comm: comm.clone(), site: Location::caller(), peer, frame })
-    }
-
-    /// The buffer, to read meanwhile.
-    pub fn frame(&self) -> &Frame {
-        self.frame.as_ref().expect("it is there until the end")
     }
 
     /// Waits until the reader has called [`Mapping::release`], and gives the buffer back. If that fails, the

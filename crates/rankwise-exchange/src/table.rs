@@ -8,7 +8,7 @@ use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef};
 use rankwise_core::{Buffer, Comm, Device, Error, Loan, Memory, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::calls::encode;
+use crate::values::encode;
 use crate::{Frame, Message};
 
 /// An array in Arrow's layout, whose buffers `B` may be on a device.
@@ -124,7 +124,7 @@ fn array_of(column: &Column<arrow_buffer::Buffer>, data_type: &DataType) -> Resu
         }
         _ => Err(wrong("the bitmap is too short for the length")),
     });
-    if column.len.max(column.offset) as u64 > crate::LARGEST_FRAME {
+    if column.len.max(column.offset) as u64 > crate::wire::LARGEST_FRAME {
         return Err(wrong("the length is absurd"));
     }
     let builder = ArrayDataBuilder::new(data_type.clone())

@@ -13,9 +13,9 @@ use crate::message::Owner;
 use crate::{Frame, Message};
 
 /// The most bytes that a frame may have.
-pub const LARGEST_FRAME: u64 = 256 << 30;
+pub(crate) const LARGEST_FRAME: u64 = 256 << 30;
 /// The most bytes that a message's metadata and its host frames of under 8 KiB may have together.
-pub const LARGEST_METADATA: u64 = 1 << 30;
+pub(crate) const LARGEST_METADATA: u64 = 1 << 30;
 
 /// Below this many bytes, copying a frame into the manifest is quicker than a transfer of its own.
 const INLINE_BELOW: usize = 8 << 10;
@@ -23,7 +23,7 @@ const INLINE_BELOW: usize = 8 << 10;
 pub(crate) const HEAVIEST_BATCH: usize = 64 << 20;
 const ON_DEVICE: u64 = 1 << 8;
 
-/// The length of the manifest, what the sender says, and room for a short manifest.
+/// The length of the manifest, what the sender says below the hash of its label, and room for a short manifest.
 type Header = [u64; 2 + SHORT / 8];
 const SHORT: usize = 496;
 
@@ -201,9 +201,10 @@ type Pair = (usize, usize, Block, Block);
 
 /// Swaps headers. The incoming manifests that were in those are filled in.
 async fn swap_headers(comm: &Comm, routes: &mut [Route]) -> Result<Vec<Pair>> {
+    let label = u64::from(comm.label_hash());
     let start = |route: &Route| {
         let manifest = write_manifest(&route.outgoing)?;
-        let outgoing = route.says.map(|says| header(says, manifest.bytes()));
+        let outgoing = route.says.map(|says| header(label << 32 | says, manifest.bytes()));
         Ok((route.peer, manifest, outgoing, route.hears.map(|_| header(0, &[]))))
     };
     let headers = routes.iter().map(start).collect::<Result<Vec<_>>>()?;
@@ -216,6 +217,13 @@ async fn swap_headers(comm: &Comm, routes: &mut [Route]) -> Result<Vec<Pair>> {
     let mut pairs = Vec::new();
     for ((index, route), (peer, manifest, _, heard)) in routes.iter_mut().enumerate().zip(headers.await?) {
         let [len, says, short @ ..] = heard.unwrap_or(header(0, &[]));
+        if says >> 32 != label && (says >> 32).min(label) != 0 {
+            let (rank, sender) = (comm.world_rank(), comm.members()[peer]);
+            return Err(Error::Mismatch(format!(
+                "rank {sender} has sent a message with another label than rank {rank} expects"
+            )));
+        }
+        let says = says & u64::from(u32::MAX);
         route.hears = route.hears.and(Some(says));
         if len > LARGEST_METADATA {
             return Err(Error::failed(

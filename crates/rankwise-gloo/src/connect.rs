@@ -18,22 +18,16 @@ use crate::mesh::Flat;
 /// The Gloo backend.
 pub struct Gloo {
     device: Mutex<Option<SharedPtr<Device>>>,
-    /// Used between the ranks of a host in a job of several, unless `RANKWISE_SHM` is 0.
     shm: Shm,
     uses_shm: bool,
 }
 
-impl Default for Gloo {
-    fn default() -> Gloo {
-        Gloo {
-            device: Mutex::new(None),
-            shm: Shm::default(),
-            uses_shm: std::env::var_os("RANKWISE_SHM").is_none_or(|value| value != "0"),
-        }
-    }
-}
-
 impl Gloo {
+    /// The backend. If it `uses_shm`, the ranks of each host in a job of several talk over shared memory.
+    pub fn new(uses_shm: bool) -> Gloo {
+        Gloo { device: Mutex::new(None), shm: Shm::default(), uses_shm }
+    }
+
     fn device(&self, setup: &Setup<'_>) -> Result<SharedPtr<Device>> {
         let mut device = self.device.lock();
         if let Some(device) = &*device {

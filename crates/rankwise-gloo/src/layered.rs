@@ -138,7 +138,7 @@ impl Layered {
 
 impl Transport for Layered {
     fn collective(&mut self, call: &mut Call<'_>) -> Result<Flight> {
-        call.is_collective_of(&self.identity).and_then(|()| call.is_on_host())?;
+        call.require_collective_of(&self.identity).and_then(|()| call.require_host())?;
         let Some([inward, across, outward]) = self.parts(call) else { return self.all.collective(call) };
         let run = |transport: &mut dyn Transport, identity: &Identity, (shape, spans): Part, stamp| {
             // SAFETY: the spans are the borrowed call's or the scratch, cut as `shape` needs.

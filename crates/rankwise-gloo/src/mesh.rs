@@ -207,14 +207,14 @@ impl Flat {
 
 impl Transport for Flat {
     fn collective(&mut self, call: &mut Call<'_>) -> Result<Flight> {
-        call.is_collective_of(&self.identity).and_then(|()| call.is_on_host())?;
+        call.require_collective_of(&self.identity).and_then(|()| call.require_host())?;
         self.attempt(|flat, letters| flat.run_collective(letters, call))
     }
 
     fn transfer(&mut self, calls: &mut [Call<'_>]) -> Result<Flight> {
-        calls
-            .iter()
-            .try_for_each(|call| call.is_transfer_of(&self.identity).and_then(|()| call.is_on_host()))?;
+        calls.iter().try_for_each(|call| {
+            call.require_transfer_of(&self.identity).and_then(|()| call.require_host())
+        })?;
         self.attempt(|flat, _| flat.run_transfers(calls))
     }
 

@@ -1,8 +1,8 @@
 //! A vendor's communicator, from its start to its end, in either of its modes.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::{Arc, LazyLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -12,11 +12,15 @@ use rankwise_core::{Error, Result};
 use rankwise_watch::Monitor;
 
 use crate::Stream;
+use crate::exit::Stray;
 
 /// How long an abort waits for a thread to leave the library. After that only the abort can get it out.
 const ABORT_PATIENCE: Duration = Duration::from_millis(500);
 /// How long the last communicator waits for the library to end them all, which may wait for other ranks.
 const END_PATIENCE: Duration = Duration::from_secs(5);
+
+static NON_BLOCKING: LazyLock<bool> =
+    LazyLock::new(|| rankwise_core::variable("NCCL_COMM_BLOCKING").is_some_and(|mode| mode == "0"));
 
 /// What all of a rank's communicators share.
 pub(crate) struct Vendor {
@@ -83,6 +87,10 @@ impl Communicator {
         let _inside = self.inside.lock();
         self.go_on()?;
         let mut status = calls(&self.vendor.library.functions, self.raw.load(SeqCst));
+        // RCCL's MSCCL path reports success for a call that is still in progress.
+        if status == SUCCESS && *NON_BLOCKING {
+            status = self.status();
+        }
         while status == IN_PROGRESS {
             self.go_on()?;
             std::thread::yield_now();
@@ -95,35 +103,38 @@ impl Communicator {
     pub(crate) fn end(self: &Arc<Self>, abort: bool) {
         self.interrupted.fetch_or(abort, SeqCst);
         let this = self.clone();
-        let thread = std::thread::spawn(move || {
-            let _ = this.vendor.stream.runtime.bind();
-            let finalised = !abort
-                && this
-                    .call(
-                        // SAFETY: the handle is alive, and its work is done.
-                        |nccl, raw| if raw.is_null() { SUCCESS } else { unsafe { (nccl.CommFinalize)(raw) } },
-                    )
-                    .is_ok();
-            let inside = this.inside.try_lock_for(ABORT_PATIENCE);
-            let (raw, nccl) = (this.raw.swap(std::ptr::null_mut(), SeqCst), &this.vendor.library.functions);
-            if !raw.is_null() {
-                // SAFETY: the swap gave the handle to this thread alone, and no later call will use it.
-                unsafe { if finalised { (nccl.CommDestroy)(raw) } else { (nccl.CommAbort)(raw) } };
-            }
-            drop(inside);
-        });
+        let thread = std::thread::spawn(move || this.finish(abort));
         let (threads, _) = &mut *self.vendor.ending.lock();
         threads.retain(|thread| !thread.is_finished());
         threads.push(thread);
     }
 
+    fn finish(&self, abort: bool) {
+        let _ = self.vendor.stream.runtime.bind();
+        let finalised = !abort
+            && self
+                .call(
+                    // SAFETY: the handle is alive, and its work is done.
+                    |nccl, raw| if raw.is_null() { SUCCESS } else { unsafe { (nccl.CommFinalize)(raw) } },
+                )
+                .is_ok();
+        let inside = self.inside.try_lock_for(ABORT_PATIENCE);
+        let (raw, nccl) = (self.raw.swap(std::ptr::null_mut(), SeqCst), &self.vendor.library.functions);
+        if !raw.is_null() {
+            // SAFETY: the swap gave the handle to this thread alone, and no later call will use it.
+            unsafe { if finalised { (nccl.CommDestroy)(raw) } else { (nccl.CommAbort)(raw) } };
+        }
+        drop(inside);
+    }
+
     /// Gives up a start. It has nothing on the stream, so it is aborted only once it has left the library.
     pub(crate) fn abandon(self: &Arc<Self>) {
         self.interrupted.store(true, SeqCst);
-        let this = self.clone();
+        let (this, stray) = (self.clone(), Stray::new());
         std::thread::spawn(move || {
             drop(this.inside.lock());
-            this.end(true);
+            this.finish(true);
+            drop(stray);
         });
     }
 }

@@ -8,6 +8,7 @@
 mod average;
 mod connect;
 mod direct;
+mod exit;
 mod handle;
 mod launch;
 mod pool;

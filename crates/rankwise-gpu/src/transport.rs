@@ -168,7 +168,7 @@ impl OnGpu {
 
 impl Transport for OnGpu {
     fn collective(&mut self, call: &mut Call<'_>) -> Result<Flight> {
-        call.is_collective_of(&self.identity)?;
+        call.require_collective_of(&self.identity)?;
         let (signature, (own_input, own_output)) = (call.signature(), call.spans());
         // That all have come, which is all that such a call means, the watch has seen to.
         if own_input.len + own_output.len == 0 {
@@ -215,7 +215,7 @@ impl Transport for OnGpu {
         let (mut staging, mut transfers) = (Staging::default(), Vec::new());
         let is_direct = self.goes_direct(calls);
         for call in &*calls {
-            call.is_transfer_of(&self.identity)?;
+            call.require_transfer_of(&self.identity)?;
             let (Signature { op, peer, .. }, (input, output)) = (
                 call.signature(),
                 if is_direct { call.spans() } else { self.on_device(call, &mut staging)? },

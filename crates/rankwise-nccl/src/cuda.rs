@@ -115,6 +115,7 @@ unsafe impl Runtime for Cuda {
         unsafe {
             let address = result::malloc_sync(bytes).map_err(failed)?;
             check(sys::cuIpcGetMemHandle(handle.as_mut_ptr().cast(), address))
+                .inspect_err(|_| self.free_exportable(address as *mut u8))
                 .map(|()| (address as *mut u8, handle))
         }
     }

@@ -18,10 +18,16 @@ macro_rules! hip {
 }
 
 fn check(hip: &Hip, status: sys::Status) -> Result<()> {
-    let describe =
-        // SAFETY: the function gives a C string for any code.
-        || Error::Backend(format!("HIP: {}", unsafe { nccl_sys::text((hip.GetErrorString)(status)) }));
-    (status == sys::SUCCESS).then_some(()).ok_or_else(describe)
+    if status == sys::SUCCESS {
+        return Ok(());
+    }
+    // SAFETY: the second gives a C string for any code. The first clears the thread's last error, which from
+    // ROCm 7 on the program's own next check would find.
+    let text = unsafe {
+        (hip.GetLastError)();
+        nccl_sys::text((hip.GetErrorString)(status))
+    };
+    Err(Error::Backend(format!("HIP: {text}")))
 }
 
 /// The number of devices, which is not 0.
@@ -110,7 +116,9 @@ unsafe impl Runtime for HipStream {
     fn alloc_exportable(&self, bytes: usize) -> Result<(*mut u8, [u64; 8])> {
         let (mut ptr, mut handle) = (null_mut(), sys::IpcHandle([0; 8]));
         hip!(self.hip, Malloc(&mut ptr, bytes))?;
-        hip!(self.hip, IpcGetMemHandle(&mut handle, ptr)).map(|()| (ptr.cast(), handle.0))
+        hip!(self.hip, IpcGetMemHandle(&mut handle, ptr))
+            .inspect_err(|_| drop(hip!(self.hip, Free(ptr))))
+            .map(|()| (ptr.cast(), handle.0))
     }
 
     unsafe fn free_exportable(&self, ptr: *mut u8) {
@@ -118,10 +126,9 @@ unsafe impl Runtime for HipStream {
     }
 
     fn open(&self, handle: [u64; 8]) -> Result<(*mut u8, usize)> {
-        let (mut ptr, mut len, mut version) = (null_mut(), 0, 0);
-        hip!(self.hip, RuntimeGetVersion(&mut version))?;
-        // The flag for lazy peer access was 0 before HIP 6.
-        hip!(self.hip, IpcOpenMemHandle(&mut ptr, sys::IpcHandle(handle), u32::from(version >= 60_000_000)))?;
+        const LAZY_PEER_ACCESS: u32 = 1;
+        let (mut ptr, mut len) = (null_mut(), 0);
+        hip!(self.hip, IpcOpenMemHandle(&mut ptr, sys::IpcHandle(handle), LAZY_PEER_ACCESS))?;
         hip!(self.hip, MemGetAddressRange(&mut null_mut(), &mut len, ptr)).map(|()| (ptr.cast(), len))
     }
 

@@ -4,9 +4,6 @@ use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-/// Holds the name of the launcher's socket.
-pub(crate) const VARIABLE: &str = "RANKWISE_LAUNCHER";
-
 /// Tells the launcher, if it is ours, that this rank leaves because the world rank `rank` has failed.
 pub fn blame(rank: usize) {
     let tell = |name: String| {
@@ -15,7 +12,7 @@ pub fn blame(rank: usize) {
         socket.send_to_addr(&(rank as u64).to_le_bytes(), &SocketAddr::from_abstract_name(name)?)
     };
     // Without it, the launcher goes by the order of the exits.
-    let _ = std::env::var(VARIABLE).map(tell);
+    let _ = std::env::var(crate::LAUNCHER).map(tell);
 }
 
 /// The launcher's side.

@@ -169,7 +169,7 @@ impl Hub {
     }
 
     /// Closes the listeners, and keeps the connections.
-    pub fn stop_listening(&mut self) {
+    pub(crate) fn stop_listening(&mut self) {
         self.listeners.clear();
     }
 
@@ -212,7 +212,7 @@ impl Hub {
     }
 
     /// This end's address of a TCP link.
-    pub fn local_address(&self, id: LinkId) -> Option<SocketAddr> {
+    pub(crate) fn local_address(&self, id: LinkId) -> Option<SocketAddr> {
         let address = SocketAddr::try_from(net::getsockname(&self.links.get(&id)?.fd).ok()?).ok()?;
         Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
     }
@@ -226,7 +226,7 @@ impl Hub {
     }
 
     /// Whether a link has frames that have not left yet.
-    pub fn is_sending(&self, id: LinkId) -> bool {
+    pub(crate) fn is_sending(&self, id: LinkId) -> bool {
         self.links.get(&id).is_some_and(|link| !link.outbox.is_empty())
     }
 

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::blame::{self, Blames};
+use crate::blame::Blames;
 use crate::place::DEFAULT_PORT;
 
 /// How long the others may report after a rank has failed.
@@ -140,7 +140,7 @@ impl Launch {
         output: impl Fn(usize, Stream, &[u8]) -> io::Result<()> + Sync,
     ) -> io::Result<Ending> {
         let blames = Blames::new()?;
-        command.env(blame::VARIABLE, &blames.name);
+        command.env(crate::LAUNCHER, &blames.name);
         let mut guardian = Command::new("/bin/sh")
             .args(["-c", GUARDIAN])
             .process_group(0)

@@ -27,6 +27,9 @@ pub use meet::{Contact, Lobby, Roster, meet};
 pub use place::{Launcher, Place};
 pub use store::{MemoryStore, Store};
 
+/// The variable that our launcher sets, to the name of its socket.
+pub const LAUNCHER: &str = "RANKWISE_LAUNCHER";
+
 /// 128 random bits, for names and secrets that others must not guess.
 pub fn random() -> rankwise_core::Result<u128> {
     let mut bytes = [0; 16];

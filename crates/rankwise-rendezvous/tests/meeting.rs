@@ -6,12 +6,15 @@ use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use std::os::linux::net::SocketAddrExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::Duration;
 
 use rankwise_core::Result;
 use rankwise_rendezvous::{Launcher, Lobby, MemoryStore, Place, Roster, Store, meet, wire};
 use rstest::rstest;
 
+/// For jobs that may end in a time-out.
+const BRIEF: Duration = Duration::from_secs(3);
 const PATIENT: Duration = Duration::from_secs(30);
 
 fn place(variables: &str) -> Result<Place> {
@@ -19,8 +22,13 @@ fn place(variables: &str) -> Result<Place> {
     Place::from_variables(&|name| variables.get(name).map(ToString::to_string))
 }
 
+/// A port that no other test gets, below those that the kernel hands out.
 fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    static TAKEN: AtomicU16 = AtomicU16::new(0);
+    let mut ports = std::iter::repeat_with(|| {
+        10_000 + (std::process::id() % 300) as u16 * 30 + TAKEN.fetch_add(1, Relaxed)
+    });
+    ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
 }
 
 /// Starts the ranks in the order given, each with its variables and its backend.
@@ -62,6 +70,7 @@ fn the_innermost_launcher_counts(
 #[case("RANK=one WORLD_SIZE=2", "RANK is \"one\"")]
 #[case("RANK=2 WORLD_SIZE=2", "RANK is \"2\", but must be a whole number from 0 to 1")]
 #[case("RANK=0 WORLD_SIZE=0", "WORLD_SIZE is \"0\"")]
+#[case("PMI_PORT=host:1 PMI_ID=1", "-pmi-port")]
 #[case("RANK=0", "WORLD_SIZE is not set")]
 #[case("WORLD_SIZE=2", "RANK is not set")]
 #[case("RANK=0 WORLD_SIZE=2", "MASTER_ADDR is not set")]
@@ -95,7 +104,7 @@ fn ranks_start_in_any_order_twice_on_one_port_and_open_no_port_of_their_own() {
 #[case(&[("RANK=0 WORLD_SIZE=2", "shm"), ("RANK=1 WORLD_SIZE=3", "shm")], "rank 0 has 2, and rank 1 has 3")]
 #[case(&[("RANK=1 WORLD_SIZE=2", "nccl"), ("RANK=0 WORLD_SIZE=2", "shm")], "rank 0 has shm, and rank 1 has nccl")]
 fn every_rank_hears_why_the_job_cannot_start(#[case] ranks: &[(&str, &str)], #[case] cause: &str) {
-    for outcome in job(free_port(), Duration::from_secs(1), ranks) {
+    for outcome in job(free_port(), BRIEF, ranks) {
         let error = outcome.err().unwrap().to_string();
         assert!(error.contains(cause), "{error}");
     }
@@ -104,8 +113,12 @@ fn every_rank_hears_why_the_job_cannot_start(#[case] ranks: &[(&str, &str)], #[c
 #[test]
 fn a_port_in_use_and_a_second_rank_0_are_named() {
     let holder = TcpListener::bind("127.0.0.1:0").unwrap();
-    let errors =
-        |port, ranks| job(port, Duration::from_secs(1), ranks).pop().unwrap().err().unwrap().to_string();
+    let errors = |port, ranks| {
+        job(port, BRIEF, ranks)
+            .into_iter()
+            .map(|outcome| outcome.err().unwrap().to_string())
+            .collect::<String>()
+    };
     assert!(
         errors(holder.local_addr().unwrap().port(), &[("RANK=0 WORLD_SIZE=2", "shm")]).contains("in use")
     );

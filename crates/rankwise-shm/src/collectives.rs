@@ -285,7 +285,7 @@ impl Group {
         call: &mut Call<'_>,
         note: &mut dyn FnMut(&Call<'_>),
     ) -> Result<()> {
-        call.is_on_host()?;
+        call.require_host()?;
         let ((input, output), signature) = (call.spans(), call.signature());
         let (op, root, block) = (signature.op, signature.root, signature.count * signature.dtype.size());
         let mut run = Run {

@@ -195,7 +195,7 @@ impl Transport for Group {
     }
 
     fn collective_noted(&mut self, call: &mut Call<'_>, note: &mut dyn FnMut(&Call<'_>)) -> Result<Flight> {
-        call.is_collective_of(&self.identity)?;
+        call.require_collective_of(&self.identity)?;
         self.attempt(|group| group.run_collective(call, note))
     }
 

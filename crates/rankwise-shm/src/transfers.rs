@@ -114,9 +114,9 @@ impl Group {
     }
 
     pub(crate) fn run_transfers(&mut self, calls: &mut [Call<'_>]) -> Result<()> {
-        calls
-            .iter()
-            .try_for_each(|call| call.is_transfer_of(&self.identity).and_then(|()| call.is_on_host()))?;
+        calls.iter().try_for_each(|call| {
+            call.require_transfer_of(&self.identity).and_then(|()| call.require_host())
+        })?;
         // Sends first, so that peers can start; and each rank starts with the peer after it.
         let (rank, size) = (self.identity.rank(), self.identity.size());
         let way =

@@ -65,12 +65,12 @@ impl Communicator for Simulated {
     }
 
     async fn transfer(&self, calls: &mut [Call<'_>]) -> Result<()> {
-        calls.iter().try_for_each(|call| call.is_transfer_of(&self.identity))?;
+        calls.iter().try_for_each(|call| call.require_transfer_of(&self.identity))?;
         self.member.world.run(self.seat, &self.identity, calls, 0).await
     }
 
     async fn collective(&self, call: &mut Call<'_>) -> Result<()> {
-        call.is_collective_of(&self.identity)?;
+        call.require_collective_of(&self.identity)?;
         self.member.world.run(self.seat, &self.identity, std::slice::from_mut(call), 0).await
     }
 
@@ -79,7 +79,7 @@ impl Communicator for Simulated {
         call: &mut Call<'_>,
         number: u64,
     ) -> Result<Option<Arc<dyn Communicator>>> {
-        call.is_split()?;
+        call.require_split()?;
         Ok(self
             .member
             .world
@@ -92,7 +92,7 @@ impl Communicator for Simulated {
         Ok(self.child(self.member.world.shrink(self.seat, &self.identity).await?))
     }
 
-    fn blocks(&self) -> bool {
+    fn is_blocking(&self) -> bool {
         self.member.world.engine.is_real()
     }
 
@@ -100,7 +100,7 @@ impl Communicator for Simulated {
         self.member.world.layout[self.member.rank].distance(self.member.world.layout[peer])
     }
 
-    fn export(&self, _: Span) -> Result<Option<Vec<u8>>, rankwise_core::Fault> {
+    fn export(&self, _: Span) -> Result<Option<Vec<u8>>, rankwise_core::Reason> {
         Ok(None)
     }
 

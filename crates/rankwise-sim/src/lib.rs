@@ -18,7 +18,7 @@ mod sim;
 mod world;
 
 pub use faults::Fault;
-pub use layout::Location;
+pub use layout::Placement;
 pub use outcome::{Outcome, Step};
 pub use rankwise_check::{Report, Row, Stuck, Verdict};
 pub use sim::Sim;

@@ -46,7 +46,7 @@ impl<T> Outcome<T> {
             }
             writer.calls(&step.comm, &step.calls);
         }
-        String::from_utf8(writer.take()).expect("JSON is UTF-8")
+        writer.take()
     }
 
     /// What [`Sim::run`](crate::Sim::run) would have returned.

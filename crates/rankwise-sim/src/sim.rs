@@ -14,7 +14,7 @@ use crate::backend::{Member, Simulated};
 use crate::mover::{Engine, Host};
 use crate::schedule::{QUICK, STEADY, Schedule};
 use crate::world::{End, World};
-use crate::{Fault, Location, Outcome};
+use crate::{Fault, Outcome, Placement};
 
 /// A simulated job. Each run starts afresh, and any number may run side by side.
 #[derive(Clone, Debug)]
@@ -23,7 +23,7 @@ pub struct Sim {
     size: usize,
     wall_limit: Option<Duration>,
     imitated: Option<Backend>,
-    layout: Vec<Location>,
+    layout: Vec<Placement>,
     #[cfg(feature = "cuda")]
     gpu: Option<usize>,
     schedule: Option<(u64, Duration)>,
@@ -48,7 +48,7 @@ impl Sim {
             size,
             wall_limit: None,
             imitated: None,
-            layout: (0..size).map(|rank| Location { host: 0, process: rank, device: rank }).collect(),
+            layout: (0..size).map(|rank| Placement { host: 0, process: rank, device: rank }).collect(),
             #[cfg(feature = "cuda")]
             gpu: None,
             schedule: None,
@@ -69,7 +69,7 @@ impl Sim {
 
     /// Says where each rank is, which decides what it can map. By default all are on one host, each with a
     /// process and a device of its own.
-    pub fn layout(self, location: impl Fn(usize) -> Location) -> Sim {
+    pub fn layout(self, location: impl Fn(usize) -> Placement) -> Sim {
         Sim { layout: (0..self.size).map(location).collect(), ..self }
     }
 
@@ -278,7 +278,7 @@ impl Sim {
 }
 
 fn replayed_seed() -> Result<Option<u64>, Error> {
-    let text = std::env::var("RANKWISE_SEED").ok().filter(|text| !text.is_empty());
+    let text = rankwise_core::variable("RANKWISE_SEED").map(|text| text.to_string_lossy().into_owned());
     let malformed =
         |text: &str| Error::Setup(format!("RANKWISE_SEED is {text:?}, but must be the number from a report"));
     text.map(|text| text.trim().parse().map_err(|_| malformed(&text))).transpose()

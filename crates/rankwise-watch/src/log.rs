@@ -218,6 +218,6 @@ impl Log {
             self.entries.iter().skip_while(|entry| self.reached.is_past(entry)).filter(|entry| !entry.failed);
         let failed = self.entries.back().filter(|entry| with_failed && entry.failed);
         open.chain(failed).for_each(|entry| _ = write(&mut writer, entry));
-        String::from_utf8(writer.take()).expect("JSON is UTF-8")
+        writer.take()
     }
 }

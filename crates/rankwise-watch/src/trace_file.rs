@@ -13,14 +13,14 @@ pub(crate) struct TraceFile(Mutex<Option<File>>);
 
 impl TraceFile {
     pub(crate) fn from_environment(rank: usize, size: usize) -> Result<Option<TraceFile>> {
-        let Some(folder) = std::env::var_os("RANKWISE_TRACE").filter(|folder| !folder.is_empty()) else {
+        let Some(folder) = rankwise_core::variable("RANKWISE_TRACE") else {
             return Ok(None);
         };
         let path = Path::new(&folder).join(format!("rank-{rank}.jsonl"));
         let mut writer = Writer::new(size);
         writer.open(rank, true);
         let file = std::fs::create_dir_all(&folder).and_then(|()| File::create(&path));
-        let file = file.and_then(|mut file| file.write_all(&writer.take()).map(|()| file));
+        let file = file.and_then(|mut file| file.write_all(writer.take().as_bytes()).map(|()| file));
         let file = file.map_err(|error| {
             Error::Setup(format!("cannot write the trace {} (RANKWISE_TRACE): {error}", path.display()))
         })?;
@@ -31,7 +31,7 @@ impl TraceFile {
     pub(crate) fn write(&self, lines: impl FnOnce(&mut Writer)) {
         let (mut writer, mut file) = (Writer::default(), self.0.lock());
         lines(&mut writer);
-        if let Some(Err(error)) = file.as_mut().map(|file| file.write_all(&writer.take())) {
+        if let Some(Err(error)) = file.as_mut().map(|file| file.write_all(writer.take().as_bytes())) {
             eprintln!("rankwise: the trace stops here, since it cannot be written: {error}");
             *file = None;
         }

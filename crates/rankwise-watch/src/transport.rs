@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rankwise_core::{Call, Device, Error, Fault, HostMemory, Imported, Memory, Result, Span};
+use rankwise_core::{Call, Device, Error, HostMemory, Imported, Memory, Reason, Result, Span};
 
 use crate::Setup;
 
@@ -98,7 +98,7 @@ pub trait Connector: Send + Sync + 'static {
     /// Maps `len` bytes that a peer has exported.
     fn import(&self, ticket: &[u8], len: usize, on_device: bool) -> Result<Imported> {
         let _ = (ticket, len, on_device);
-        Err(Error::Unsupported(Fault::unexportable().cause))
+        Err(Error::Unsupported(Reason::unexportable().cause))
     }
 
     /// The device whose memory this backend takes.

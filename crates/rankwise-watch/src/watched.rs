@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use rankwise_core::{
-    Call, Communicator, Device, Distance, Error, Event, Fault, Fence, HostMemory, Identity, Imported, Result,
-    Span, async_trait, derive,
+    Call, Communicator, Device, Distance, Error, Event, Fence, HostMemory, Identity, Imported, Reason,
+    Result, Span, async_trait, derive,
 };
 
 use crate::job::Job;
@@ -202,8 +202,8 @@ impl Communicator for Watched {
         }
     }
 
-    fn export(&self, span: Span) -> Result<Option<Vec<u8>>, Fault> {
-        self.job.connector.export(span).map(Some).ok_or_else(Fault::unexportable)
+    fn export(&self, span: Span) -> Result<Option<Vec<u8>>, Reason> {
+        self.job.connector.export(span).map(Some).ok_or_else(Reason::unexportable)
     }
 
     fn import(&self, ticket: &[u8], len: usize, on_device: bool) -> Result<Imported> {

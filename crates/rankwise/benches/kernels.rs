@@ -5,7 +5,7 @@ mod timing;
 use std::hint::black_box;
 use std::time::Instant;
 
-use rankwise::extend::reduce::{Threads, reduce};
+use rankwise::extend::{Threads, reduce};
 use rankwise::{DType, Element, ReduceOp, bf16, f16};
 use timing::median;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankwise_core::{Backend, Comm, Error, Result, default_timeout};
+use rankwise_core::{Backend, Comm, Error, LONGEST_TIME, Result, default_timeout, variable};
 use rankwise_rendezvous::{Place, Store};
 
 /// Joins the job that a launcher has started this process in, and gives the communicator of all its ranks.
@@ -16,12 +16,12 @@ use rankwise_rendezvous::{Place, Store};
 /// If a launcher's variable is malformed, if the backend cannot be used, if ranks are missing after
 /// `RANKWISE_TIMEOUT` seconds, or if they disagree on the job.
 pub fn init() -> Result<Comm> {
-    Init::new().start()
+    Init::new().connect()
 }
 
 /// [`init`] with settings, which take the place of the environment's.
 #[derive(Clone, Default)]
-#[must_use = "nothing happens until `start`"]
+#[must_use = "nothing happens until `connect`"]
 pub struct Init {
     backend: Option<Backend>,
     timeout: Option<Duration>,
@@ -47,7 +47,7 @@ impl Init {
 
     /// Sets how long the start, and then each call, may wait.
     pub fn timeout(self, timeout: Duration) -> Init {
-        Init { timeout: Some(timeout.min(Duration::from_secs(365 * 86_400))), ..self }
+        Init { timeout: Some(timeout.min(LONGEST_TIME)), ..self }
     }
 
     /// Makes this rank `rank` of `size`, which find each other through `store` and need no launcher. They
@@ -79,7 +79,7 @@ impl Init {
     }
 
     /// Joins the job, as [`init`] does.
-    pub fn start(self) -> Result<Comm> {
+    pub fn connect(self) -> Result<Comm> {
         let place = self
             .store
             .clone()
@@ -107,10 +107,7 @@ pub fn probe(backend: Backend) -> Result<String> {
 }
 
 pub(crate) fn chosen_backend() -> Result<Option<Backend>> {
-    std::env::var_os("RANKWISE_BACKEND")
-        .filter(|name| !name.is_empty())
-        .map(|name| name.to_string_lossy().parse())
-        .transpose()
+    variable("RANKWISE_BACKEND").map(|name| name.to_string_lossy().parse()).transpose()
 }
 
 #[cfg(target_os = "linux")]
@@ -120,8 +117,8 @@ impl Init {
         let backend = backend.or(gpu.clone().unwrap_or(GPU_BACKENDS.first().copied()));
         let name = backend.map_or("the default".into(), |backend| backend.to_string());
         // Ranks must also agree on whether Gloo has shared memory beside it.
-        let name = std::env::var("RANKWISE_SHM")
-            .map_or(name.clone(), |value| format!("{name} with RANKWISE_SHM={value}"));
+        let uses_shm = uses_shm()?;
+        let name = if uses_shm { name } else { name + " with RANKWISE_SHM=0" };
         let roster = rankwise_rendezvous::meet(place, &name, timeout)?;
         let spans_hosts = roster.hosts.iter().any(|&host| host != 0);
         let local_rank = place.local_rank.unwrap_or(
@@ -131,17 +128,23 @@ impl Init {
             self.connector(
                 backend.unwrap_or(if spans_hosts { Backend::Gloo } else { Backend::Shm }),
                 local_rank,
+                uses_shm,
             )
         });
         rankwise_watch::start(roster, connector, timeout)
     }
 
-    #[cfg_attr(not(any(feature = "nccl", feature = "rccl")), expect(unused_variables))]
-    fn connector(&self, backend: Backend, local_rank: usize) -> Result<Box<dyn rankwise_watch::Connector>> {
+    #[allow(unused_variables, reason = "each is for the backends of a feature")]
+    fn connector(
+        &self,
+        backend: Backend,
+        local_rank: usize,
+        uses_shm: bool,
+    ) -> Result<Box<dyn rankwise_watch::Connector>> {
         match backend {
             Backend::Shm => Ok(Box::new(rankwise_shm::Shm::default())),
             #[cfg(feature = "gloo")]
-            Backend::Gloo => Ok(Box::new(rankwise_gloo::Gloo::default())),
+            Backend::Gloo => Ok(Box::new(rankwise_gloo::Gloo::new(uses_shm))),
             #[cfg(feature = "nccl")]
             Backend::Nccl => Ok(Box::new(
                 rankwise_nccl::open(self.cuda_stream.clone(), self.device, local_rank).map_err(no_gpu)?,
@@ -157,6 +160,22 @@ impl Init {
     }
 }
 
+fn uses_shm() -> Result<bool> {
+    match variable("RANKWISE_SHM") {
+        Some(value) if value != "0" && value != "1" => {
+            Err(Error::Setup(format!("RANKWISE_SHM is {value:?}, but must be 0 or 1")))
+        }
+        value => Ok(value.is_none_or(|value| value == "1")),
+    }
+}
+
+/// The backend that [`init`] would take, or `None` where that depends on the hosts; or why it would fail.
+#[doc(hidden)]
+pub fn foresee() -> Result<Option<Backend>> {
+    default_timeout().and(uses_shm()).and(rankwise_core::seconds_from("RANKWISE_HEARTBEAT"))?;
+    chosen_backend()?.map_or_else(gpu_backend, |backend| probe(backend).map(|_| Some(backend)))
+}
+
 fn not_built(backend: Backend) -> Error {
     let why = if backend == Backend::Gloo { ", which jobs on several hosts need," } else { "" };
     Error::Setup(format!(
@@ -164,7 +183,6 @@ fn not_built(backend: Backend) -> Error {
     ))
 }
 
-#[cfg(target_os = "linux")]
 const GPU_BACKENDS: &[Backend] = &[
     #[cfg(feature = "nccl")]
     Backend::Nccl,
@@ -172,7 +190,6 @@ const GPU_BACKENDS: &[Backend] = &[
     Backend::Rccl,
 ];
 
-#[cfg(target_os = "linux")]
 fn no_gpu(tried: String) -> Error {
     Error::Setup(format!(
         "no GPU backend can be used: {tried}\nhint: to run on CPUs, set RANKWISE_BACKEND=shm, or gloo across hosts"
@@ -180,13 +197,13 @@ fn no_gpu(tried: String) -> Error {
 }
 
 /// The first GPU backend of this build that is usable. That none is, where there are any, is an error.
-#[cfg(target_os = "linux")]
 fn gpu_backend() -> Result<Option<Backend>> {
     let mut tried = Vec::new();
     for &backend in GPU_BACKENDS {
         match probe(backend) {
             Ok(_) => return Ok(Some(backend)),
-            Err(error) => tried.push(error.to_string().replacen("setup", &backend.to_string(), 1)),
+            Err(Error::Setup(why)) => tried.push(format!("{backend}: {why}")),
+            Err(other) => return Err(other),
         }
     }
     if tried.is_empty() { Ok(None) } else { Err(no_gpu(tried.join("\n"))) }
@@ -207,7 +224,7 @@ impl Init {
             }
 
             async fn transfer(&self, calls: &mut [Call<'_>]) -> Result<()> {
-                calls.iter().try_for_each(|call| call.is_transfer_of(&self.0))
+                calls.iter().try_for_each(|call| call.require_transfer_of(&self.0))
             }
         }
 

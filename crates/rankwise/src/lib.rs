@@ -40,11 +40,11 @@ mod init;
 #[cfg(feature = "sim")]
 pub mod testing;
 
-pub use init::{Init, init, probe};
+pub use init::{Init, foresee, init, probe};
 pub use rankwise_core::{
-    Access, Backend, Buffer, BufferMut, Comm, DType, DeviceApi, DeviceBuffer, DeviceId, DeviceSlice,
-    Distance, Element, Error, Failure, Group, HostBuffer, Memory, MemoryKind, Mover, Op, Pending, Pod,
-    ReduceOp, Result, Start, Traffic, bf16, f16,
+    Backend, Buffer, BufferMut, Comm, DType, DeviceApi, DeviceBuffer, DeviceId, DeviceSlice, Distance,
+    Element, Error, Failure, Group, HostBuffer, Memory, Mover, Op, Pending, Pod, ReduceOp, Result, Start,
+    Traffic, bf16, f16,
 };
 #[doc(inline)]
 pub use rankwise_exchange as exchange;
@@ -57,9 +57,10 @@ pub use rankwise_sim as sim;
 
 /// What it takes to write a wrapper, a backend or a buffer type of your own.
 pub mod extend {
+    pub use rankwise_core::reduce::{Threads, reduce};
     pub use rankwise_core::{
-        Call, Communicator, Counts, Device, Event, Fault, Fence, Graph, HostMemory, Identity, Imported, Loan,
-        LoanMut, Refusal, Signature, Site, Span, Wrapper, async_trait, reduce,
+        Access, Call, Communicator, Counts, Device, Event, Fence, Graph, HostMemory, Identity, Loan, LoanMut,
+        MemoryKind, Reason, Refusal, Signature, Site, Span, Wrapper, async_trait,
     };
 }
 

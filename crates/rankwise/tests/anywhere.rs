@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rankwise::exchange::{Exchange, Message, StartExchange};
 use rankwise::testing::ranks;
 use rankwise::{Error, ReduceOp};
 
@@ -79,5 +80,58 @@ fn a_rank_may_wait_for_others_while_they_shrink_without_it() {
             team.close()?;
         }
         Ok(comm.barrier()?)
+    });
+}
+
+#[test]
+fn a_call_inside_another_is_refused_and_does_not_hang() {
+    ranks(2, |comm| {
+        let outer = comm.clone();
+        let nested = [
+            comm.sequence(async |_| comm.barrier()),
+            comm.sequence(async |_| comm.synchronize()),
+            comm.sequence(async |_| comm.start().barrier().wait()),
+            comm.sequence(async |_| comm.start().barrier().await),
+            comm.start().sequence(async move |_| outer.barrier()).wait(),
+        ];
+        for outcome in nested {
+            assert!(outcome.unwrap_err().to_string().contains("would wait for ever"));
+        }
+        let split = comm.sequence(async |inner| inner.start().split(Some(0), 0).await);
+        assert!(split.unwrap_err().to_string().contains("cannot make a communicator"));
+        Ok(comm.barrier()?)
+    });
+}
+
+#[test]
+fn wrong_arguments_that_every_rank_ignores_do_no_harm() {
+    ranks(2, |comm| {
+        assert!(comm.broadcast(&mut [0u8], 9).is_err() && comm.start().broadcast([0u8], 9).wait().is_err());
+        Ok(comm.barrier()?)
+    });
+}
+
+#[test]
+fn messages_to_oneself_keep_their_order_behind_a_call_that_waits() {
+    ranks(2, |comm| {
+        let (me, other) = (comm.rank(), 1 - comm.rank());
+        let waiting = (me == 0).then(|| comm.start().recv([0u8], other));
+        comm.start().send_message(Message::new(vec![1]), me);
+        comm.send_message(Message::new(vec![2]), me)?;
+        waiting.map_or_else(|| comm.send(&[0u8], other), |waiting| waiting.wait().map(drop))?;
+        assert_eq!(
+            [comm.recv_message(me)?, comm.recv_message(me)?].map(|message| message.metadata()[0]),
+            [1, 2]
+        );
+        Ok(())
+    });
+}
+
+#[test]
+#[should_panic(expected = "rank 0 has sent a message with another label")]
+fn two_labels_of_a_message_must_agree() {
+    ranks(2, |comm| match comm.rank() {
+        0 => (0..2).try_for_each(|_| Ok(comm.label("keys").send_message(Message::default(), 1)?)),
+        _ => Ok(comm.recv_message(0).and_then(|_| comm.label("values").recv_message(0)).map(drop)?),
     });
 }

@@ -52,6 +52,22 @@ fn a_wrapper_can_compress() {
     assert_eq!(sums.unwrap(), [[4096.0]; 2]);
 }
 
+struct AsBits;
+
+#[async_trait]
+impl Wrapper for AsBits {
+    async fn all_reduce(&self, call: &mut Call<'_>, inner: &dyn Communicator) -> Result<()> {
+        inner.collective(&mut call.with_buffers(&[0xffu16], &mut [0])?).await
+    }
+}
+
+#[test]
+fn a_wrapper_cannot_reduce_a_type_that_travels_as_bytes() {
+    let report =
+        Sim::new(2).run(|comm| Ok(comm.wrap(AsBits).all_reduce_in_place(&mut [1u32], ReduceOp::Sum)?));
+    assert!(report.unwrap_err().to_string().contains("u16, which cannot be reduced"));
+}
+
 /// Starts the call on a buffer of its own, forgets it, and frees the buffer.
 struct Careless;
 

@@ -142,3 +142,9 @@ fn a_sweep_names_the_fault_that_fails_its_check() {
         .sweep(Fault::Kill, |comm| Ok(comm.barrier()?), |_, _, outcome| assert!(outcome.report.is_none()))
         .unwrap();
 }
+
+#[test]
+fn the_cause_of_a_failed_call_is_printed_once() {
+    let report = Sim::new(3).inject(1, 2, Fault::Fail).run(three_barriers).unwrap_err().to_string();
+    assert_eq!(report.matches("an injected fault").count(), 1, "{report}");
+}

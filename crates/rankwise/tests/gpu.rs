@@ -67,7 +67,7 @@ fn calls_are_captured_in_the_programs_own_graph() {
 #[ignore = "needs an NVIDIA GPU"]
 fn a_raw_pointer_works_on_the_programs_own_stream() {
     let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
-    let comm = Init::new().backend(Backend::Nccl).cuda_stream(stream.clone()).start().unwrap();
+    let comm = Init::new().backend(Backend::Nccl).cuda_stream(stream.clone()).connect().unwrap();
     let (input, mut output) = (stream.clone_htod(&[7i64; 3]).unwrap(), comm.alloc_device(3).unwrap());
     // SAFETY: `input` lives until the end, and is used on this stream alone.
     let raw = unsafe {
@@ -176,7 +176,7 @@ fn a_peers_death_amid_frames_and_mappings_leaves_the_survivor_whole(#[values(0, 
         let (_shared, mapping) = if comm.rank() == victim {
             (Some(comm.share(owned, 1 - victim)?), None)
         } else {
-            (None, Some(comm.map(victim, Mover::Gpu)?))
+            (None, Some(comm.map_shared(victim, Mover::Gpu)?))
         };
         let pass = || {
             if comm.rank() == 0 {
@@ -219,7 +219,7 @@ fn cudarcs_pool_cannot_be_shared_and_the_error_says_what_can() {
         let outcome = if comm.rank() == 0 {
             comm.share(pooled, 1).map(drop)
         } else {
-            comm.map(0, Mover::Gpu).map(drop)
+            comm.map_shared(0, Mover::Gpu).map(drop)
         };
         assert!(outcome.unwrap_err().to_string().contains("alloc_shareable"));
         Ok(())

@@ -1,8 +1,9 @@
 //! Every cell of the table of what can be mapped, and the table in the manual.
 
 use rankwise::exchange::{Exchange, Frame};
-use rankwise::sim::{Location, Sim};
-use rankwise::{Access, Backend, Comm, Distance, MemoryKind, Mover};
+use rankwise::extend::{Access, MemoryKind};
+use rankwise::sim::{Placement, Sim};
+use rankwise::{Backend, Comm, Distance, Mover};
 use rstest::rstest;
 
 fn frame_in(comm: &Comm, kind: MemoryKind) -> rankwise::Result<Frame> {
@@ -27,7 +28,7 @@ fn a_mapping_has_the_owners_address_or_is_refused_on_both_ranks(
     #[case] expected: &str,
 ) {
     let cell = |reader, (host, process): (usize, usize)| {
-        let sim = Sim::new(2).layout(|rank| Location {
+        let sim = Sim::new(2).layout(|rank| Placement {
             host: host * rank,
             process: process * rank,
             device: process * rank,
@@ -37,7 +38,7 @@ fn a_mapping_has_the_owners_address_or_is_refused_on_both_ranks(
                 .share(frame_in(&comm, kind)?, 1)
                 .and_then(|shared| shared.reclaim())
                 .map(|frame| frame.span().ptr.addr())),
-            _ => Ok(comm.map(0, reader).map(|mapping| mapping.span().ptr.addr())),
+            _ => Ok(comm.map_shared(0, reader).map(|mapping| mapping.span().ptr.addr())),
         };
         let [owner, peer] = &sim.run(address).unwrap()[..] else { unreachable!() };
         assert!(
@@ -59,7 +60,7 @@ fn all_kinds_are_transferred_anywhere_but_device_memory_by_a_cpu(
     for &kind in MemoryKind::ALL {
         let (frame, sim) = (
             frame_in(&home, kind).unwrap(),
-            Sim::new(2).imitate(backend).layout(|rank| Location {
+            Sim::new(2).imitate(backend).layout(|rank| Placement {
                 host: host * rank,
                 process: rank,
                 device: rank,
@@ -75,9 +76,9 @@ fn all_kinds_are_transferred_anywhere_but_device_memory_by_a_cpu(
 #[test]
 fn the_manual_has_the_table() {
     let cell = |kind: MemoryKind, (access, mover)| match kind.reach(access, mover) {
-        Some(Distance::Remote) => "anywhere",
         Some(Distance::Host) => "same host",
         Some(Distance::Process) => "same process",
+        Some(_) => "anywhere",
         None => "no",
     };
     let columns =
@@ -96,7 +97,7 @@ fn imitation_refuses_a_layout_that_the_backend_would() {
     let refusal = |backend, host| {
         Sim::new(2)
             .imitate(backend)
-            .layout(|rank| Location { host: host * rank, process: rank, device: 0 })
+            .layout(|rank| Placement { host: host * rank, process: rank, device: 0 })
             .run(|_| Ok(()))
             .err()
     };
@@ -113,7 +114,7 @@ fn a_reclaimed_buffer_can_be_changed_again() {
         // Gloo on one host has no shared memory.
         let is_possible = std::env::var("RANKWISE_BACKEND").as_deref() != Ok("gloo");
         if comm.rank() == 1 {
-            let mapping = comm.map(0, Mover::Cpu);
+            let mapping = comm.map_shared(0, Mover::Cpu);
             assert_eq!(mapping.is_ok(), is_possible);
             return mapping.into_iter().try_for_each(|mapping| {
                 Ok(mapping.as_slice::<f32>().map(|data| assert_eq!(data, [1.5; 4])).and(mapping.release())?)

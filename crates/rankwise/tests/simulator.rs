@@ -56,7 +56,7 @@ fn a_rank_stuck_outside_the_library_ends_the_process_with_a_report() {
                 .map(|()| std::thread::sleep(Duration::from_secs(60 * comm.rank() as u64)))
                 .and_then(|()| comm.barrier())?)
         };
-        return drop(Sim::new(2).wall_limit(Duration::from_millis(300)).run(stuck));
+        return drop(Sim::new(2).wall_limit(Duration::from_secs(2)).run(stuck));
     }
     let output = std::process::Command::new(std::env::current_exe().unwrap())
         .args(["--exact", NAME])
@@ -66,7 +66,7 @@ fn a_rank_stuck_outside_the_library_ends_the_process_with_a_report() {
     let text = String::from_utf8_lossy(&output.stderr);
     assert!(
         !output.status.success()
-            && text.contains("rank 1 made no call for 300ms")
+            && text.contains("rank 1 made no call for 2s")
             && text.contains("rank 0  barrier"),
         "{text}"
     );

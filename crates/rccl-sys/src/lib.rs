@@ -1,7 +1,7 @@
 //! RCCL and the HIP runtime, loaded at run time, so that it builds with no SDK.
 //!
-//! RCCL has NCCL's API, so its bindings are those of `nccl-sys`. The oldest version supported is the one
-//! that tracks NCCL 2.14. HIP's names here are the header's, less their `hip` prefix.
+//! RCCL has NCCL's API, so its bindings are those of `nccl-sys`. HIP's names here are the header's, less their
+//! `hip` prefix.
 #![allow(unsafe_code, non_snake_case)]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
@@ -35,6 +35,7 @@ functions! {
     /// The functions of the HIP runtime.
     Hip, "hip";
     fn GetErrorString(Status) -> *const c_char;
+    fn GetLastError() -> Status;
     fn RuntimeGetVersion(*mut c_int) -> Status;
     fn GetDeviceCount(*mut c_int) -> Status;
     fn SetDevice(c_int) -> Status;
@@ -71,6 +72,10 @@ functions! {
     optional:
 }
 
+/// That of ROCm 6.2. Before it, HIP has no stream-ordered allocation by default, and a captured call's work is freed
+/// or reused before the graph runs.
+const OLDEST: c_int = 22000;
+const IN_WHEELS: &[&str] = &["torch/lib", "_rocm_sdk_*/lib"];
 const ROOTS: (&[&str], &str) = (&["ROCM_PATH", "CONDA_PREFIX"], "/opt/rocm");
 
 /// RCCL, from `RANKWISE_RCCL_LIBRARY` if that is set or else from the usual places, and the copy of the HIP
@@ -82,10 +87,10 @@ pub fn load() -> Result<(&'static Library, &'static Hip), String> {
         variable: "RANKWISE_RCCL_LIBRARY",
         files: &["librccl.so.1", "librccl.so"],
         roots: ROOTS,
-        in_wheels: "torch/lib",
+        in_wheels: IN_WHEELS,
     };
     let loaded = LOADED.get_or_init(|| {
-        let mut library = Library::find(&search)?;
+        let mut library = Library::find(&search, OLDEST)?;
         // RCCL's own all-to-all, gather and scatter can hang, and hide that a call is still in progress. They
         // are groups of sends and receives, which the backend then makes itself.
         (library.functions.AlltoAll, library.functions.Gather, library.functions.Scatter) =
@@ -100,7 +105,7 @@ pub fn load() -> Result<(&'static Library, &'static Hip), String> {
 pub fn load_hip() -> Result<Hip, String> {
     let files = &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"];
     let search =
-        Search { name: "HIP", variable: "RANKWISE_HIP_LIBRARY", files, roots: ROOTS, in_wheels: "torch/lib" };
+        Search { name: "HIP", variable: "RANKWISE_HIP_LIBRARY", files, roots: ROOTS, in_wheels: IN_WHEELS };
     // SAFETY: these names are HIP's, with these types.
     search.first(|library, _| unsafe { Hip::find(library) })
 }

@@ -33,7 +33,7 @@ fn copy(to: usize, from: usize, bytes: usize, stream: &Stream) {
 }
 
 export! {
-    fn cuInit | cuDevicePrimaryCtxRelease_v2 | cuCtxSynchronize | cuThreadExchangeStreamCaptureMode | hipThreadExchangeStreamCaptureMode() {}
+    fn cuInit | hipGetLastError | cuDevicePrimaryCtxRelease_v2 | cuCtxSynchronize | cuThreadExchangeStreamCaptureMode | hipThreadExchangeStreamCaptureMode() {}
     fn cuDeviceGetCount | hipGetDeviceCount(count: &mut i32) { *count = DEVICES }
     fn hipRuntimeGetVersion(version: &mut i32) { *version = 60_200_000 }
     fn cuDeviceGet(device: &mut i32, ordinal: i32) { *device = ordinal }

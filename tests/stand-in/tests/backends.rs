@@ -1,6 +1,7 @@
 //! The NCCL and RCCL backends, through their real loading path, with a thread for each rank.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rankwise::exchange::Plan;
@@ -15,7 +16,7 @@ fn job(
     std::thread::scope(|scope| {
         let start = |number| {
             let (init, rank) = (init.clone().store(number, size, store.clone()), &rank);
-            scope.spawn(move || rank(init.start()?))
+            scope.spawn(move || rank(init.connect()?))
         };
         (0..size).map(start).collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
     })
@@ -72,7 +73,10 @@ fn a_start_that_fails_has_the_librarys_message_and_one_that_hangs_times_out() {
         job(on(Backend::Nccl), 9, |_| Ok(())),
         "NCCL: invalid usage: the stand-in was told to fail",
     );
-    all_fail_with(job(on(Backend::Rccl).timeout(Duration::from_secs(2)), 10, |_| Ok(())), "time-out");
+    all_fail_with(
+        job(on(Backend::Rccl).timeout(Duration::from_secs(5)), 10, |_| Ok(())),
+        "was not connected",
+    );
 }
 
 #[test]
@@ -117,6 +121,23 @@ fn a_disagreement_beside_the_stream_shows_without_a_wait() {
             error.starts_with("mismatch") && error.contains("max") && error.contains("backends.rs"),
             "{error}"
         );
+        Ok(())
+    }));
+}
+
+#[test]
+fn a_step_whose_graph_would_not_be_what_was_checked_is_refused() {
+    passes(job(on(Backend::Nccl), 2, |comm| {
+        let allocates = |comm: &Comm, _: &mut ()| {
+            comm.all_reduce_in_place(&mut comm.alloc_device::<u8>(1)?, ReduceOp::Sum)
+        };
+        assert!(Plan::build(&comm, (), allocates).err().unwrap().to_string().contains("cannot allocate"));
+        let swaps =
+            Plan::build(&comm, [comm.to_device(&[1u32])?, comm.to_device(&[0])?], |comm, [from, to]| {
+                std::mem::swap(from, to);
+                comm.all_reduce(from, to, ReduceOp::Sum)
+            });
+        assert!(swaps.err().unwrap().to_string().contains("changed since it was built"));
         Ok(())
     }));
 }

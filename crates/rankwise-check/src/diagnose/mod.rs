@@ -6,7 +6,7 @@ mod rows;
 
 use std::time::Duration;
 
-use rankwise_core::{Fault, Signature, printable};
+use rankwise_core::{Reason, Signature, printable};
 pub(crate) use rows::fold;
 
 use crate::{CommId, Matcher, Report, Row, Verdict, name_ranks};
@@ -61,7 +61,7 @@ impl Matcher {
             .collect();
         left.sort_unstable_by_key(|&(rank, comm, _)| (rank, comm));
         let &(rank, comm, call) = left.first()?;
-        let Fault { cause, hint } = Fault::leak();
+        let Reason { cause, hint } = Reason::leak();
         let summary = format!("rank {rank} {cause} on {}", self.quoted(comm));
         let mut report = Report::new(Verdict::Leak, summary);
         report.rows.push(Row::call(name_ranks([rank]), call));

@@ -3,7 +3,7 @@
 use std::io::BufRead;
 use std::sync::Arc;
 
-use rankwise_core::{Fault, Op, Signature, printable};
+use rankwise_core::{Op, Reason, Signature, printable};
 use rustc_hash::FxHashMap;
 
 use super::fields::{Fields, Text, Texts, get, to_rank};
@@ -157,7 +157,7 @@ impl Reader {
                     "a member is out of range".into()
                 };
                 let hint = format!("members are distinct world ranks, from 0 to {}", size - 1);
-                self.invalid(&name, None, Fault::new(cause, hint));
+                self.invalid(&name, None, Reason::new(cause, hint));
             }
         }
         self.names.insert((*name).into(), comm);
@@ -226,9 +226,9 @@ impl Reader {
     }
 
     /// Checks the calls from `start` on. An error has the position of the faulty one among them.
-    fn validate(&mut self, seat: Option<Seat>, start: usize) -> Result<Seat, (usize, Fault)> {
+    fn validate(&mut self, seat: Option<Seat>, start: usize) -> Result<Seat, (usize, Reason)> {
         let outsider = || {
-            Fault::new(
+            Reason::new(
                 "the caller is no member",
                 "only a communicator's members call it, and \"rank\" is a world rank",
             )
@@ -247,13 +247,13 @@ impl Reader {
             let queued = self.queued.entry(seat).or_default();
             *queued += own(Op::Send).count() as u64;
             for (index, _) in own(Op::Recv) {
-                *queued = queued.checked_sub(1).ok_or_else(|| (index, Fault::nothing_queued()))?;
+                *queued = queued.checked_sub(1).ok_or_else(|| (index, Reason::nothing_queued()))?;
             }
         }
         Ok(seat)
     }
 
-    fn invalid(&mut self, comm: &str, caller: Option<(usize, Option<Signature>)>, fault: Fault) {
+    fn invalid(&mut self, comm: &str, caller: Option<(usize, Option<Signature>)>, fault: Reason) {
         self.trace.invalid.get_or_insert_with(|| {
             let summary =
                 format!("{}, on \"{}\" ({}:{})", fault.cause, printable(comm), self.file, self.line);

@@ -120,7 +120,7 @@ impl Writer {
     }
 
     /// The lines made since the last call of this.
-    pub fn take(&mut self) -> Vec<u8> {
-        std::mem::take(&mut self.0)
+    pub fn take(&mut self) -> String {
+        String::from_utf8(std::mem::take(&mut self.0)).expect("JSON is UTF-8")
     }
 }

@@ -63,6 +63,9 @@ pub(crate) struct Args {
     /// i8, u8, i32, u32, i64, u64, f16, bf16, f32 or f64; or their names in nccl-tests
     #[arg(short = 'd', long, default_value = "f32", value_parser = dtype)]
     datatype: DType,
+    /// The GPUs of each rank, which is always 1
+    #[arg(short = 'g', long = "ngpus", value_parser = clap::value_parser!(u8).range(1..=1))]
+    _ngpus: Option<u8>,
     /// The root
     #[arg(short = 'r', long, default_value_t = 0)]
     root: usize,

@@ -33,6 +33,20 @@ fn step(comm: &Comm, number: usize) -> rankwise::Result<bool> {
     Ok(sums.iter().all(|&got| got == sum) && passed.iter().all(|&got| got == left))
 }
 
+/// Whether `error` is a time-out with one of `victims` among the ranks that did not come.
+fn lists_one_of(error: &Error, victims: &[usize]) -> bool {
+    let Error::Timeout(text) = error else { return false };
+    let Some((missing, _)) = text.split_once(" did not come") else { return false };
+    missing.split([' ', ',']).any(|run| {
+        let (first, last) = run.split_once('-').unwrap_or((run, run));
+        first
+            .parse()
+            .ok()
+            .zip(last.parse().ok())
+            .is_some_and(|(first, last)| victims.iter().any(|victim| (first..=last).contains(victim)))
+    })
+}
+
 pub(super) fn main(args: &Args) -> Result<ExitCode, Failure> {
     let rank = rankwise_rendezvous::Place::detect()?.rank;
     if let Some((&after, &signal)) = args
@@ -51,7 +65,7 @@ pub(super) fn main(args: &Args) -> Result<ExitCode, Failure> {
     let mut comm = match rankwise::init() {
         Ok(comm) => comm,
         // A job that loses a rank before it has started ends there, with that rank's number.
-        Err(error) if args.victims.iter().any(|victim| error.to_string().contains(&victim.to_string())) => {
+        Err(error) if names_a_victim(&error) || lists_one_of(&error, &args.victims) => {
             println!("{DONE} 0 in start-up: {error}");
             return Ok(ExitCode::SUCCESS);
         }

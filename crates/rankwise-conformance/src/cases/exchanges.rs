@@ -247,7 +247,7 @@ pub(crate) fn sharing_works_or_is_refused_on_both_ranks(comm: Comm) -> Checked {
             0 => comm
                 .share(frame_in(&comm, kind, &data)?, peer)
                 .and_then(|shared| shared.reclaim()?.to_vec(&comm)),
-            _ => comm.map(peer, reader).and_then(|mapping| mapping.to_vec()),
+            _ => comm.map_shared(peer, reader).and_then(|mapping| mapping.to_vec()),
         };
         match outcome {
             Ok(got) if kind.reach(Access::Map, reader) >= Some(comm.distance(peer)) => {

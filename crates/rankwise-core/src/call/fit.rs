@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::Call;
 use crate::buffer::Hold;
-use crate::{Counts, DType, Fault, Loan, LoanMut, Op, Result, Span};
+use crate::{Counts, DType, Loan, LoanMut, Op, Reason, Result, Span};
 
 /// The buffers of a call that is yet to be checked.
 pub(crate) struct Buffers<'a> {
@@ -63,18 +63,18 @@ fn blocks(op: Op, is_root: bool, size: usize) -> (usize, usize) {
 
 /// `span`, if it has `wanted` bytes.
 #[inline(always)]
-fn sized(name: &str, span: Span, wanted: usize, element: usize, why: &str) -> Result<Span, Fault> {
+fn sized(name: &str, span: Span, wanted: usize, element: usize, why: &str) -> Result<Span, Reason> {
     if span.len == wanted {
         return Ok(span);
     }
     let (has, wanted) = (span.len / element.max(1), wanted / element.max(1));
-    Err(Fault::new(format!("the {name} has {has} elements, but needs {wanted}"), why))
+    Err(Reason::new(format!("the {name} has {has} elements, but needs {wanted}"), why))
 }
 
 impl<'a> Call<'a> {
     /// Takes the type and the count from `buffers`, and checks their lengths.
     #[inline(always)]
-    pub(crate) fn fit(&mut self, buffers: Buffers<'a>, members: &[usize]) -> Result<(), Fault> {
+    pub(crate) fn fit(&mut self, buffers: Buffers<'a>, members: &[usize]) -> Result<(), Reason> {
         let Buffers { mut input, mut output, in_place, dtype, element, holds } = buffers;
         self.holds = holds;
         let (op, rank, size) = (self.signature.op, self.rank, self.size);
@@ -94,7 +94,7 @@ impl<'a> Call<'a> {
         self.signature.count = if dtype == DType::U8 { block } else { block / element };
         self.signature.validate(members)?;
         if must_divide && (block * size != input.len || block % element.max(1) != 0) {
-            return Err(Fault::new(
+            return Err(Reason::new(
                 format!("{} elements do not make {size} equal blocks", input.len / element.max(1)),
                 "the buffer holds one block for each member",
             ));
@@ -121,7 +121,7 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    fn fit_counts(&mut self, input: Span, output: Span, element: usize) -> Result<(), Fault> {
+    fn fit_counts(&mut self, input: Span, output: Span, element: usize) -> Result<(), Reason> {
         let counts = self.signature.counts.clone().unwrap_or_default();
         let bytes = |counts: &[usize]| {
             counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count)).saturating_mul(element)

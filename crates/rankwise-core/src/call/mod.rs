@@ -3,6 +3,7 @@
 
 mod fit;
 
+use std::any::TypeId;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -58,6 +59,14 @@ impl<'a> Call<'a> {
         self
     }
 
+    /// This rank's colour and key, if this is the call of a `split` in which it gives a colour.
+    pub fn split_choice(&self) -> Option<(usize, usize)> {
+        match *self.require_split().and_then(|()| self.input::<u64>()).ok()? {
+            [1, color, key] => Some((color as usize, key as usize)),
+            _ => None,
+        }
+    }
+
     /// The same call on other buffers, whose type and length may differ: for a wrapper that compresses.
     /// Pass an empty buffer for a side that this rank does not use.
     pub fn with_buffers<'b, T: Pod>(
@@ -65,6 +74,15 @@ impl<'a> Call<'a> {
         input: &'b (impl Buffer<Elem = T> + ?Sized),
         output: &'b mut (impl BufferMut<Elem = T> + ?Sized),
     ) -> Result<Call<'b>> {
+        if self.signature.op.reduces()
+            && DType::of::<T>() == DType::U8
+            && TypeId::of::<T>() != TypeId::of::<u8>()
+        {
+            let (name, call) = (std::any::type_name::<T>(), &self.signature);
+            return Err(Error::Invalid(format!(
+                "a wrapper's buffers hold {name}, which cannot be reduced, in {call}"
+            )));
+        }
         let mut call = Call::new(self.signature.clone(), (self.rank, self.size), self.manner, NO_SPANS);
         let members: Vec<_> = (0..self.size).collect();
         call.fit(Buffers::apart(input.lend(None), output.lend_mut(None)), &members).map_err(|fault| {
@@ -94,6 +112,7 @@ impl<'a> Call<'a> {
     /// # Safety
     /// The spans are valid for `'b`, and are what a checked call of that kind has: the right lengths, empty
     /// where this rank does not use them, and apart unless in place. `op` has no lists of counts.
+    #[doc(hidden)]
     pub unsafe fn part<'b>(
         &self,
         identity: &Identity,
@@ -110,6 +129,7 @@ impl<'a> Call<'a> {
 
     /// What the parties compare. After [`agree`](Self::agree), it is that of all parties together.
     #[inline]
+    #[doc(hidden)]
     pub fn stamp(&self) -> Stamp {
         self.stamp.unwrap_or_else(|| Stamp::of(&self.signature, self.rank))
     }
@@ -117,6 +137,7 @@ impl<'a> Call<'a> {
     /// Takes the merged stamp of all parties, and fails if they disagree. The error has no detail on the
     /// other ranks, which a backend's watch adds.
     #[inline]
+    #[doc(hidden)]
     pub fn agree(&mut self, merged: Stamp) -> Result<()> {
         self.stamp = Some(merged);
         merged.verdict(&self.signature)
@@ -146,6 +167,7 @@ impl<'a> Call<'a> {
 
     /// Whether this is a transfer of a message. Both its sides then are, and are in the same kind of memory, so
     /// that a backend may take another way than its usual one.
+    #[doc(hidden)]
     pub fn is_direct(&self) -> bool {
         self.manner.direct
     }
@@ -153,25 +175,26 @@ impl<'a> Call<'a> {
     /// Fails unless this is a collective that was checked for this rank and size. A backend that uses
     /// `unsafe` asks first, since a careless wrapper could hand it any call.
     #[inline]
-    pub fn is_collective_of(&self, identity: &Identity) -> Result<()> {
+    pub fn require_collective_of(&self, identity: &Identity) -> Result<()> {
         self.belongs(identity, !self.signature.op.is_transfer())
     }
 
-    /// As [`is_collective_of`](Self::is_collective_of), for a transfer with another rank.
+    /// As [`require_collective_of`](Self::require_collective_of), for a transfer with another rank.
     #[inline]
-    pub fn is_transfer_of(&self, identity: &Identity) -> Result<()> {
+    pub fn require_transfer_of(&self, identity: &Identity) -> Result<()> {
         self.belongs(identity, self.signature.op.is_transfer() && self.signature.peer != self.rank)
     }
 
-    /// As [`is_collective_of`](Self::is_collective_of), for the call that `split` gets.
-    pub fn is_split(&self) -> Result<()> {
+    /// As [`require_collective_of`](Self::require_collective_of), for the call that `split` gets.
+    #[doc(hidden)]
+    pub fn require_split(&self) -> Result<()> {
         let wrong = || Error::Invalid(format!("a wrapper passed this as a split: {}", self.signature));
         (self.signature.op == Op::Split).then_some(()).ok_or_else(wrong)
     }
 
     /// Fails if the call has device memory, for a backend that takes none.
     #[inline]
-    pub fn is_on_host(&self) -> Result<()> {
+    pub fn require_host(&self) -> Result<()> {
         if self.memory() == Memory::Host {
             return Ok(());
         }

@@ -67,6 +67,16 @@ calls! {
     /// Combines every member's `input` with `op`, and writes the result to `output` on all of them.
     ///
     /// Every member must make this call, with the same element type, length and `op`.
+    ///
+    /// # Examples
+    /// ```
+    /// rankwise::testing::ranks(3, |comm| {
+    ///     let mut sum = [0];
+    ///     comm.all_reduce(&[comm.rank() as u32], &mut sum, rankwise::ReduceOp::Sum)?;
+    ///     assert_eq!(sum, [0 + 1 + 2]);
+    ///     Ok(())
+    /// });
+    /// ```
     all_reduce<Element>(input: I: Buffer, output: O: BufferMut mut; op: ReduceOp) = AllReduce { reduce: op } in apart;
 
     /// [`all_reduce`](Self::all_reduce) with `buf` as both input and output.
@@ -86,6 +96,16 @@ calls! {
     ///
     /// Every member must make this call, with the same element type, length and `op`. `input` holds one
     /// block for each member, each as long as `output`.
+    ///
+    /// # Examples
+    /// ```
+    /// rankwise::testing::ranks(2, |comm| {
+    ///     let mut share = [0];
+    ///     comm.reduce_scatter(&[1, 10], &mut share, rankwise::ReduceOp::Sum)?;
+    ///     assert_eq!(share[0], [2, 20][comm.rank()]);
+    ///     Ok(())
+    /// });
+    /// ```
     reduce_scatter<Element>(input: I: Buffer, output: O: BufferMut mut; op: ReduceOp) = ReduceScatter { reduce: op } in apart;
 
     /// [`reduce_scatter`](Self::reduce_scatter) from `buf` into this rank's block of it. The other blocks
@@ -113,6 +133,16 @@ calls! {
     ///
     /// Every member must make this call, with the same element type and `counts`. The blocks of `output`
     /// follow each other without gaps.
+    ///
+    /// # Examples
+    /// ```
+    /// rankwise::testing::ranks(2, |comm| {
+    ///     let (own, mut all) = (vec![comm.rank() as u8; 1 + comm.rank()], [0; 3]);
+    ///     comm.all_gather_v(&own, &mut all, &[1, 2])?;
+    ///     assert_eq!(all, [0, 1, 1]);
+    ///     Ok(())
+    /// });
+    /// ```
     all_gather_v<Pod>(input: I: Buffer, output: O: BufferMut mut; counts: &[usize])
         = AllGatherV { counts: self::counts(&[], counts) } in apart;
 
@@ -189,6 +219,20 @@ impl Comm {
     ///
     /// Two ranks that exchange both ways must both group it, or neither. Members must group their
     /// collectives alike.
+    ///
+    /// # Examples
+    /// ```
+    /// rankwise::testing::ranks(2, |comm| {
+    ///     let (other, mut theirs) = (1 - comm.rank(), [0]);
+    ///     let own = [comm.rank() as u64];
+    ///     comm.group(|group| {
+    ///         group.send(&own, other);
+    ///         group.recv(&mut theirs, other);
+    ///     })?;
+    ///     assert_eq!(theirs, [other as u64]);
+    ///     Ok(())
+    /// });
+    /// ```
     pub fn group<'a>(&'a self, calls: impl FnOnce(&mut Group<'a>)) -> Result<()> {
         let mut group = Group::new(self);
         calls(&mut group);

@@ -7,15 +7,15 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, fence};
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::Error;
 use crate::wait::{BoxFuture, block_on};
+use crate::{Error, Result};
 
 /// A non-blocking call. It never panics.
 pub(super) type Job = BoxFuture<'static, ()>;
@@ -41,6 +41,8 @@ pub(super) struct Lane {
     /// before or behind it touches only this.
     tickets: AtomicU64,
     waiters: AtomicU32,
+    /// The thread that is running the ticket being served, or 0.
+    holder: AtomicUsize,
     state: Mutex<State>,
     served: Condvar,
     work: Condvar,
@@ -57,6 +59,7 @@ pub(super) struct Turn<'a>(&'a Arc<Lane>);
 impl Drop for Turn<'_> {
     #[inline]
     fn drop(&mut self) {
+        self.0.holder.store(0, Relaxed);
         self.0.advance(true);
     }
 }
@@ -65,6 +68,13 @@ thread_local! {
     /// Lanes that this thread has yet to poll. One completion can start a chain through all ranks, which
     /// must not nest on the stack.
     static TO_POLL: RefCell<Option<VecDeque<Arc<Lane>>>> = const { RefCell::new(None) };
+}
+
+/// A number that no other live thread has, and that is not 0.
+#[inline]
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
 impl Lane {
@@ -82,6 +92,7 @@ impl Lane {
         Arc::new(Lane {
             tickets: 0.into(),
             waiters: 0.into(),
+            holder: 0.into(),
             state: Mutex::default(),
             served,
             work,
@@ -91,7 +102,7 @@ impl Lane {
         })
     }
 
-    pub(super) fn blocks(&self) -> bool {
+    pub(super) fn is_blocking(&self) -> bool {
         self.blocks
     }
 
@@ -102,7 +113,29 @@ impl Lane {
         if tickets as u32 != 0 {
             self.wait_for((tickets >> 32) as u32);
         }
+        self.holder.store(this_thread(), Relaxed);
         Turn(self)
+    }
+
+    /// Runs `work`, which is a part of the ticket being served.
+    fn holding<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.holder.store(this_thread(), Relaxed);
+        let result = work();
+        self.holder.store(0, Relaxed);
+        result
+    }
+
+    /// Fails if this thread is running a call of the lane, and so would wait for itself.
+    #[inline]
+    pub(super) fn may_wait(&self) -> Result<()> {
+        if self.holder.load(Relaxed) != this_thread() {
+            return Ok(());
+        }
+        Err(Error::Invalid(
+            "a call inside another call of the same rank would wait for ever\n\
+            hint: in a sequence, use the handle that it gives; in a wrapper, use `inner`"
+                .into(),
+        ))
     }
 
     /// The ticket that the next call will get.
@@ -136,7 +169,7 @@ impl Lane {
             // Running the job here saves two switches between threads.
             match self.blocks.then(|| self.take_due(&mut state)).flatten() {
                 Some(job) => MutexGuard::unlocked(&mut state, || {
-                    block_on(job);
+                    self.holding(|| block_on(job));
                     self.advance(ahead == 1);
                 }),
                 None => self.served.wait(&mut state),
@@ -156,7 +189,7 @@ impl Lane {
         let (ticket, is_due) = ((tickets >> 32) as u32, tickets as u32 == 0);
         if (quick || self.eager) && self.blocks && is_due {
             drop(state);
-            block_on(job);
+            self.holding(|| block_on(job));
             self.advance(true);
         } else {
             state.jobs.push_back((ticket, job));
@@ -204,7 +237,7 @@ impl Lane {
         loop {
             if let Some(job) = self.take_due(&mut state) {
                 MutexGuard::unlocked(&mut state, || {
-                    block_on(job);
+                    self.holding(|| block_on(job));
                     self.advance(false);
                 });
             } else if self.work.wait_for(&mut state, WORKER_IDLE).timed_out() && state.jobs.is_empty() {
@@ -220,9 +253,8 @@ impl Lane {
         let Some(mut job) = state.parked.take() else { return };
         let waker = Waker::from(self.clone());
         while std::mem::take(&mut state.woken) {
-            if MutexGuard::unlocked(&mut state, || job.as_mut().poll(&mut Context::from_waker(&waker)))
-                .is_ready()
-            {
+            let poll = || job.as_mut().poll(&mut Context::from_waker(&waker));
+            if MutexGuard::unlocked(&mut state, || self.holding(poll)).is_ready() {
                 drop(state);
                 drop(job);
                 return self.advance(true);

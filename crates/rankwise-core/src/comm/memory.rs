@@ -1,11 +1,12 @@
 //! A communicator's memory.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Pod;
 
 use super::Comm;
-use crate::{Device, DeviceBuffer, Distance, Error, Fault, HostBuffer, Imported, MemoryKind, Result, Span};
+use crate::{Device, DeviceBuffer, Distance, Error, HostBuffer, Imported, MemoryKind, Reason, Result, Span};
 
 impl Comm {
     /// `len` zeroed elements of the host memory that this backend moves fastest. Any slice of it is as fast.
@@ -63,6 +64,9 @@ impl Comm {
     }
 
     fn own_device(&self) -> Result<Arc<dyn Device>> {
+        if self.shared.rehearses.load(Relaxed) {
+            return Err(Error::Invalid("a plan's step cannot allocate, since a graph would outlive the memory; add it to the plan's buffers".into()));
+        }
         self.device().cloned().ok_or_else(|| {
             Error::Unsupported("this backend has no device; use host memory, or a GPU backend".into())
         })
@@ -77,13 +81,19 @@ impl Comm {
     }
 
     #[doc(hidden)]
-    pub fn export(&self, span: Span) -> Result<Option<Vec<u8>>, Fault> {
+    pub fn export(&self, span: Span) -> Result<Option<Vec<u8>>, Reason> {
         self.backend.export(span)
     }
 
     #[doc(hidden)]
     pub fn import(&self, ticket: &[u8], len: usize, on_device: bool) -> Result<Imported> {
         self.backend.import(ticket, len, on_device)
+    }
+
+    /// A hash of this handle's label, or 0 if it has none.
+    #[doc(hidden)]
+    pub fn label_hash(&self) -> u32 {
+        self.label.as_deref().map_or(0, crate::stamp::hash_label)
     }
 
     /// A handle whose transfers are [`direct`](crate::Call::is_direct), and carry `label`.

@@ -80,11 +80,12 @@ pub struct Comm {
 impl Comm {
     /// The handle to one rank's end of a backend.
     pub fn new(backend: impl Communicator) -> Comm {
-        let lane = Lane::new(backend.blocks());
+        let lane = Lane::new(backend.is_blocking());
         Comm::on_lane(Arc::new(backend), lane, DEFAULT_TIMEOUT.as_nanos() as u64)
     }
 
     /// A handle whose calls are checked and shown to [`Communicator::observe`], and move nothing.
+    #[doc(hidden)]
     pub fn rehearsal(backend: impl Communicator) -> Comm {
         let comm = Comm::on_lane(Arc::new(backend), Lane::eager(), u64::MAX);
         comm.shared.rehearses.store(true, Relaxed);
@@ -168,6 +169,15 @@ impl Comm {
     /// rank here. A member that gives no colour gets none.
     ///
     /// Every member must make this call.
+    ///
+    /// # Examples
+    /// ```
+    /// rankwise::testing::ranks(4, |comm| {
+    ///     let pair = comm.split(Some(comm.rank() % 2), 0)?.expect("this rank has a colour");
+    ///     assert_eq!(pair.members(), [comm.rank() % 2, comm.rank() % 2 + 2]);
+    ///     Ok(())
+    /// });
+    /// ```
     #[track_caller]
     pub fn split(&self, color: Option<usize>, key: usize) -> Result<Option<Comm>> {
         let site = Location::caller();
@@ -181,7 +191,7 @@ impl Comm {
         site: &'static Location<'static>,
         may_block: bool,
     ) -> Result<Option<Comm>> {
-        self.usable()?;
+        self.usable().and_then(|()| self.outside_a_sequence())?;
         let choice = derive::encode_choice(color, key);
         let mut call = self.draft(Signature::new(Op::Split), site).of_choice(&choice);
         call.manner.may_block = may_block;
@@ -203,6 +213,7 @@ impl Comm {
     }
 
     async fn run_shrink(self) -> Result<Comm> {
+        self.outside_a_sequence()?;
         self.fail(Error::failed(self.world_rank(), format!("called shrink on \"{}\"", self.name())));
         let child = self.child(self.backend.shrink().await?);
         self.shared.shrunk.store(true, Relaxed);
@@ -219,7 +230,7 @@ impl Comm {
 
     fn wait_for_lane(&self) -> Result<()> {
         if !self.lane.is_idle() {
-            may_block()?;
+            may_block().and_then(|()| self.lane.may_wait())?;
             self.lane.wait_for(self.lane.issued());
         }
         Ok(())

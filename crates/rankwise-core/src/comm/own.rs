@@ -1,12 +1,16 @@
 //! Sends to oneself, which wait in a local queue.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::collections::VecDeque;
+use std::panic::Location;
 use std::sync::Arc;
 
+use super::Comm;
 use crate::device::copy;
 use crate::{
-    Call, Device, DeviceBuffer, Error, Fault, Identity, Memory, Op, Refusal, Result, Signature, Span, Stamp,
+    Call, DType, Device, DeviceBuffer, Error, Identity, Memory, Op, Reason, Refusal, Result, Signature, Site,
+    Span, Stamp,
 };
 
 enum Payload {
@@ -17,7 +21,7 @@ enum Payload {
 #[derive(Default)]
 pub(super) struct OwnQueue {
     copies: VecDeque<(Signature, Payload)>,
-    pub(super) owned: VecDeque<(Signature, Box<dyn std::any::Any + Send>)>,
+    owned: VecDeque<(Signature, Box<dyn Any + Send>)>,
 }
 
 impl OwnQueue {
@@ -25,7 +29,7 @@ impl OwnQueue {
     pub(super) fn starved(&self, calls: &[Call<'_>]) -> Option<Refusal> {
         let of = |op| calls.iter().map(Call::signature).filter(move |call| call.op == op);
         let call = of(Op::Recv).nth(self.copies.len() + of(Op::Send).count())?.clone();
-        Some(Refusal { call, fault: Fault::nothing_queued() })
+        Some(Refusal { call, reason: Reason::nothing_queued() })
     }
 
     /// Runs `calls`, all with oneself and none starved: first the sends, then the receives.
@@ -83,7 +87,45 @@ impl OwnQueue {
         let Some(sent) = copies.front().map(|copy| &copy.0).or(owned.front().map(|value| &value.0)) else {
             return Ok(());
         };
-        let (rank, name, Fault { cause, hint }) = (identity.world_rank(), identity.name(), Fault::leak());
+        let (rank, name, Reason { cause, hint }) = (identity.world_rank(), identity.name(), Reason::leak());
         Err(Error::Leak(format!("rank {rank} {cause} on \"{name}\"\n  rank {rank}  {sent}\nhint: {hint}")))
+    }
+}
+
+impl Comm {
+    /// Puts `value` in this rank's queue of owned messages to itself. It is not copied, and this never blocks.
+    #[track_caller]
+    #[doc(hidden)]
+    pub fn send_to_self(&self, value: impl Any + Send) -> Result<()> {
+        self.usable()?;
+        self.shared.own.lock().owned.push_back((self.own_call(Op::Send), Box::new(value)));
+        Ok(())
+    }
+
+    /// Takes the oldest value that [`send_to_self`](Self::send_to_self) has queued.
+    ///
+    /// # Errors
+    /// If there is none, or it is no `T`.
+    #[track_caller]
+    #[doc(hidden)]
+    pub fn recv_from_self<T: Any>(&self) -> Result<T> {
+        self.usable()?;
+        let value = self.shared.own.lock().owned.pop_front_if(|(_, value)| value.is::<T>());
+        let call = self.own_call(Op::Recv);
+        value
+            .and_then(|(_, value)| Some(*value.downcast().ok()?))
+            .ok_or_else(|| self.refuse(&call, Reason::nothing_queued(), Error::Invalid))
+    }
+
+    #[track_caller]
+    fn own_call(&self, op: Op) -> Signature {
+        let site = Site::Code(self.site.unwrap_or(Location::caller()));
+        Signature {
+            peer: self.rank(),
+            dtype: DType::U8,
+            site,
+            label: Some("owned message".into()),
+            ..Signature::new(op)
+        }
     }
 }

@@ -92,6 +92,7 @@ impl<T> Pending<T> {
     pub fn wait(self) -> Result<T> {
         may_block()?;
         if let Some(after) = self.after.filter(|_| self.slot.contents.lock().result.is_none()) {
+            self.slot.lane.may_wait()?;
             self.slot.lane.wait_for(after);
         }
         let fence = self.slot.contents.lock().fence.take();
@@ -109,7 +110,14 @@ impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        if self.slot.is_done(Some(cx.waker())) { Poll::Ready(self.slot.take()) } else { Poll::Pending }
+        if self.slot.is_done(Some(cx.waker())) {
+            return Poll::Ready(self.slot.take());
+        }
+        // A call that has run waits for the device alone.
+        if self.slot.contents.lock().result.is_none() {
+            self.slot.lane.may_wait()?;
+        }
+        Poll::Pending
     }
 }
 

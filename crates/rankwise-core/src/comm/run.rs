@@ -8,7 +8,7 @@ use super::{Comm, Shared};
 use crate::call::{Buffers, Manner, NO_SPANS};
 use crate::wait::{block_on, may_block};
 use crate::{
-    Access, Call, Distance, Error, Event, Fault, Memory, MemoryKind, Mover, Refusal, Result, Signature, Site,
+    Access, Call, Distance, Error, Event, Memory, MemoryKind, Mover, Reason, Refusal, Result, Signature, Site,
 };
 
 /// Fails the communicator if a call unwinds, since the other ranks may be in it.
@@ -40,24 +40,24 @@ impl Comm {
     /// Checks the arguments of a drafted call.
     #[inline(always)]
     pub(super) fn admit<'a>(&self, call: &mut Call<'a>, buffers: Buffers<'a>) -> Result<()> {
-        if let Err(fault) = call.fit(buffers, self.shared.identity.members()) {
-            return Err(self.refuse(call.signature(), fault, Error::Invalid));
+        if let Err(reason) = call.fit(buffers, self.shared.identity.members()) {
+            return Err(self.refuse(call.signature(), reason, Error::Invalid));
         }
         let (input, output) = call.spans();
         if input.memory == Memory::Host && output.memory == Memory::Host {
             return Ok(());
         }
-        self.check_memory(call).map_err(|fault| self.refuse(call.signature(), fault, Error::Unsupported))
+        self.check_memory(call).map_err(|reason| self.refuse(call.signature(), reason, Error::Unsupported))
     }
 
-    fn check_memory(&self, call: &Call<'_>) -> Result<(), Fault> {
+    fn check_memory(&self, call: &Call<'_>) -> Result<(), Reason> {
         let (input, output) = call.spans();
         if input.len > 0 && output.len > 0 && input.memory != output.memory {
             let cause = "the input and the output are in different memories";
-            return Err(Fault::new(cause, "put both on the host, or both on the communicator's device"));
+            return Err(Reason::new(cause, "put both on the host, or both on the communicator's device"));
         }
         match (call.memory(), self.device().map(|device| device.id())) {
-            (Memory::Device(given), Some(ours)) if given != ours => Err(Fault::new(
+            (Memory::Device(given), Some(ours)) if given != ours => Err(Reason::new(
                 format!("a buffer is on {given}, but the communicator is on {ours}"),
                 "allocate on the communicator's device",
             )),
@@ -69,11 +69,11 @@ impl Comm {
     }
 
     #[cold]
-    pub(super) fn refuse(&self, call: &Signature, fault: Fault, kind: fn(String) -> Error) -> Error {
+    pub(super) fn refuse(&self, call: &Signature, reason: Reason, kind: fn(String) -> Error) -> Error {
         if !call.op.is_transfer() {
             self.shared.refused.fetch_add(1, Relaxed);
         }
-        let refusal = Refusal { call: call.clone(), fault };
+        let refusal = Refusal { call: call.clone(), reason };
         self.backend.observe(Event::Refused(&refusal));
         kind(refusal.message(&self.shared.identity))
     }
@@ -124,6 +124,7 @@ impl Comm {
     #[inline(always)]
     pub(super) fn in_turn<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         may_block()?;
+        self.lane.may_wait()?;
         let _turn = self.lane.turn();
         let unwinding = Unwinding(self);
         let result = work();
@@ -174,8 +175,8 @@ impl Comm {
         calls.sort_by_key(is_own);
         let others = calls.partition_point(|call| !is_own(call));
         let mut own = self.shared.own.lock();
-        if let Some(Refusal { call, fault }) = own.starved(&calls[others..]) {
-            return Err(self.refuse(&call, fault, Error::Invalid));
+        if let Some(Refusal { call, reason }) = own.starved(&calls[others..]) {
+            return Err(self.refuse(&call, reason, Error::Invalid));
         }
         self.backend.observe(Event::Starting(calls));
         own.serve(&mut calls[others..], &self.shared.identity, self.backend.device())

@@ -27,6 +27,15 @@ pub struct Start<'c, 'env> {
 
 impl Comm {
     /// Makes non-blocking calls that own their buffers.
+    ///
+    /// # Examples
+    /// ```
+    /// rankwise::testing::ranks(2, |comm| {
+    ///     let pending = comm.start().broadcast(vec![comm.rank() as u8], 1);
+    ///     assert_eq!(pending.wait()?, [1]);
+    ///     Ok(())
+    /// });
+    /// ```
     pub fn start(&self) -> Start<'_, 'static> {
         Start { comm: self, buffers: PhantomData }
     }
@@ -35,6 +44,21 @@ impl Comm {
     ///
     /// # Errors
     /// What `calls` returns, or else the error of a call that nobody waited for.
+    ///
+    /// # Examples
+    /// ```
+    /// rankwise::testing::ranks(2, |comm| {
+    ///     let mut buckets = [[1u32; 4]; 3];
+    ///     comm.scope(|start| {
+    ///         for bucket in &mut buckets {
+    ///             start.all_reduce_in_place(bucket, rankwise::ReduceOp::Sum);
+    ///         }
+    ///         Ok(())
+    ///     })?;
+    ///     assert_eq!(buckets, [[2; 4]; 3]);
+    ///     Ok(())
+    /// });
+    /// ```
     pub fn scope<'env, T>(&self, calls: impl FnOnce(&Start<'_, 'env>) -> Result<T>) -> Result<T> {
         struct Drain<'a>(&'a Comm);
         impl Drop for Drain<'_> {
@@ -45,7 +69,7 @@ impl Comm {
                 self.0.lane.wait_for(self.0.lane.issued());
             }
         }
-        may_block()?;
+        may_block().and_then(|()| self.lane.may_wait())?;
         let drain = Drain(self);
         let value = calls(&Start { comm: self, buffers: PhantomData });
         drop(drain);
@@ -101,7 +125,7 @@ impl<'env> Start<'_, 'env> {
                     && calls.iter().all(|call| call.memory() != Memory::Host),
                 Relaxed,
             );
-            calls.iter_mut().for_each(|call| call.manner.may_block = comm.lane.blocks());
+            calls.iter_mut().for_each(|call| call.manner.may_block = comm.lane.is_blocking());
             comm.backend.observe(Event::Issuing(&calls));
             yield_once().await;
             let result = guarded(&comm, async { comm.pass_on(comm.begin(&mut calls)?).await }).await;
@@ -133,7 +157,7 @@ impl<'env> Start<'_, 'env> {
     /// Starts [`Comm::split`].
     #[track_caller]
     pub fn split(&self, color: Option<usize>, key: usize) -> Pending<Option<Comm>> {
-        self.spawn(self.comm.clone().run_split(color, key, Location::caller(), self.comm.lane.blocks()))
+        self.spawn(self.comm.clone().run_split(color, key, Location::caller(), self.comm.lane.is_blocking()))
     }
 
     /// Starts [`Comm::shrink`].

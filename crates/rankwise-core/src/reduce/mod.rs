@@ -15,6 +15,7 @@ use crate::{DType, Element, ReduceOp};
 
 /// How many threads a reduction may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Threads {
     /// The caller's alone, since the other cores have ranks of their own.
     One,

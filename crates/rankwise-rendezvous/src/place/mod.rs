@@ -148,16 +148,21 @@ impl Place {
             "OMPI_COMM_WORLD_LOCAL_RANK",
             "OMPI_COMM_WORLD_LOCAL_SIZE",
         ];
-        // Launchers nest, and the inner one counts. srun sets PMI's variables too, but not MPICH's local ones;
-        // and a batch script has Slurm's without being a step.
+        // Launchers nest, and this is their usual order from the inside out. srun sets PMI's variables too, but not
+        // MPICH's local ones; and a batch script has Slurm's without being a step.
         let in_step = has("SLURM_STEP_NUM_TASKS") && has("SLURM_PROCID");
         let (launcher, [rank, size, local_rank, local_size]) = match () {
-            () if has("RANK") && has("RANKWISE_LAUNCHER") => (Launcher::Rankwise, torch),
+            () if has("RANK") && has(crate::LAUNCHER) => (Launcher::Rankwise, torch),
             () if has("RANK") && has("TORCHELASTIC_RUN_ID") => (Launcher::Torchrun, torch),
             () if has("RANK") => (Launcher::ByHand, torch),
             () if has(open_mpi[0]) => (Launcher::OpenMpi, open_mpi),
             () if has("PMI_RANK") && (has("MPI_LOCALRANKID") || !in_step) => {
                 (Launcher::Mpich, ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"])
+            }
+            () if has("PMI_PORT") && has("PMI_ID") && !has("PMI_RANK") => {
+                return Err(Error::Setup(
+                    "mpirun's -pmi-port does not tell a rank the job's size: run without it".into(),
+                ));
             }
             () if in_step => (Launcher::Slurm, ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""]),
             () if has("WORLD_SIZE") => (Launcher::ByHand, torch),

@@ -80,7 +80,7 @@ impl World {
         call: &mut Call<'_>,
         number: u64,
     ) -> Result<Option<Child>> {
-        self.lock().ranks[identity.world_rank()].choice = rankwise_core::derive::choice(call)?;
+        self.lock().ranks[identity.world_rank()].choice = call.split_choice();
         self.run(seat, identity, std::slice::from_mut(call), number).await?;
         Ok(self.lock().ranks[identity.world_rank()].child.take())
     }

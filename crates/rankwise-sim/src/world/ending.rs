@@ -259,7 +259,8 @@ impl Locked<'_> {
             let same = failures.extract_if(.., |(_, other)| *other == text).map(|(rank, _)| rank);
             report.summary = format!("{} {text}", name_ranks(same.chain([rank])));
         }
-        failures.retain(|(_, text)| !text.contains(&report.summary));
+        let cause = report.summary.split_once(" had an error: ").map_or(&*report.summary, |(_, cause)| cause);
+        failures.retain(|(_, text)| !text.contains(cause));
         failures.sort();
         report
             .add_notes(failures.iter().map(|(rank, text)| (*rank, text.lines().next().unwrap_or_default())));
@@ -277,9 +278,9 @@ impl Locked<'_> {
 fn invalid(identity: &Identity, refusal: &Refusal) -> Report {
     let mut report = Report::new(
         Verdict::Invalid,
-        format!("{}, on \"{}\"", refusal.fault.cause, printable(identity.name())),
+        format!("{}, on \"{}\"", refusal.reason.cause, printable(identity.name())),
     );
     report.rows.push(Row::call(name_ranks([identity.world_rank()]), &refusal.call));
-    report.hints.push(refusal.fault.hint.clone());
+    report.hints.push(refusal.reason.hint.clone());
     report
 }

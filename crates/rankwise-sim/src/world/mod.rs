@@ -24,7 +24,7 @@ use rustc_hash::FxHashMap;
 use crate::mover::Engine;
 use crate::post::Post;
 use crate::schedule::Schedule;
-use crate::{Fault, Location, Step};
+use crate::{Fault, Placement, Step};
 
 /// A rank's end of a new communicator.
 pub(crate) type Child = (Seat, Identity);
@@ -108,7 +108,7 @@ pub(crate) struct World {
     /// Each with its world rank and the number of its call.
     pub(crate) faults: Vec<(usize, u64, Fault)>,
     pub(crate) records: bool,
-    pub(crate) layout: Vec<Location>,
+    pub(crate) layout: Vec<Placement>,
 }
 
 /// The locked state. Ranks that were released are woken after the lock is.
@@ -222,8 +222,7 @@ impl Locked<'_> {
     fn report(&self) -> Option<Report> {
         let mut report = self.matcher.report()?;
         let stuck = (0..self.ranks.len()).filter(|&rank| self.matcher.seat(rank).is_some());
-        report.stuck =
-            stuck.map(|rank| rankwise_check::Stuck { rank, index: self.ranks[rank].index }).collect();
+        report.stuck = stuck.map(|rank| rankwise_check::Stuck::new(rank, self.ranks[rank].index)).collect();
         Some(report)
     }
 }

@@ -130,7 +130,7 @@ impl Node {
                 _ => absent.open(rank, true),
             }
         }
-        reader.read("the absent", &absent.take()[..]).ok()?;
+        reader.read("the absent", absent.take().as_bytes()).ok()?;
         reader.finish().ok()
     }
 

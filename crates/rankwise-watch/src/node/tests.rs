@@ -127,7 +127,7 @@ fn the_loss_of_the_root_or_an_inner_rank_reaches_all() {
         job.nodes[lost] = None;
         (0..300).for_each(|rank| job.enter(rank, Signature::new(Op::Barrier)));
         job.run(Duration::from_secs(within), refuses);
-        let names_it = |error: &Error| matches!(error, Error::Failed { rank, message } if *rank == lost && message.contains(text));
+        let names_it = |error: &Error| matches!(error, Error::Failed { rank, message, .. } if *rank == lost && message.contains(text));
         assert!(job.errors().all(|error| error.is_some_and(names_it)), "{:?}", job.errors().next());
     }
 }

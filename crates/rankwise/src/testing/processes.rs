@@ -68,7 +68,7 @@ fn launch(size: usize, call: &str) -> Result<(), String> {
         "main" => command.args(std::env::args_os().skip(1)),
         _ => command.args([&name, "--exact", "--include-ignored", "--nocapture", "--quiet"]),
     };
-    if let Some(folder) = std::env::var_os("RANKWISE_TRACE").filter(|folder| !folder.is_empty()) {
+    if let Some(folder) = rankwise_core::variable("RANKWISE_TRACE") {
         command.env(
             "RANKWISE_TRACE",
             std::path::Path::new(&folder).join(format!("{}-{call}", name.replace("::", "."))),
