@@ -47,6 +47,8 @@ pub(super) struct Lane {
     served: Condvar,
     work: Condvar,
     blocks: bool,
+    /// Lanes whose workers wait for the device.
+    helpers: Mutex<Vec<Arc<Lane>>>,
     /// Whether jobs run as soon as they are submitted, on that thread.
     pub(super) eager: bool,
     /// The first error of a non-blocking call that nobody waited for.
@@ -98,6 +100,7 @@ impl Lane {
             work,
             blocks,
             eager,
+            helpers: Mutex::default(),
             unclaimed: Mutex::new(None),
         })
     }
@@ -196,6 +199,16 @@ impl Lane {
             is_due.then(|| self.dispatch(state));
         }
         ticket.wrapping_add(1)
+    }
+
+    /// Runs `wait` on a thread that has nothing else to do. A new one costs more than a small call on a device.
+    pub(super) fn aside(&self, wait: impl FnOnce() + Send + 'static) {
+        let mut helpers = self.helpers.lock();
+        let idle = helpers.iter().position(|helper| helper.is_idle()).unwrap_or_else(|| {
+            helpers.push(Lane::new(true));
+            helpers.len() - 1
+        });
+        helpers[idle].submit(Box::pin(async { wait() }), false);
     }
 
     /// Ends the ticket being served. Without `dispatch`, the caller goes on to the next job itself.

@@ -46,7 +46,7 @@ impl<T> Slot<T> {
         if let Some(fence) = contents.fence.take() {
             let fenced = contents.fenced.insert(Slot::new(&self.lane)).clone();
             let wait = move || fenced.fill(fence(), None);
-            if self.lane.eager { wait() } else { drop(std::thread::spawn(wait)) }
+            if self.lane.eager { wait() } else { self.lane.aside(wait) }
         }
         if let Some(fenced) = &contents.fenced {
             return fenced.is_done(waker);
