@@ -59,6 +59,9 @@ mod ffi {
         /// Opens the interface `name`, or if that is empty the one with `address`.
         fn open_device(name: &str, address: &str) -> Result<SharedPtr<Device>>;
 
+        /// Its address, as text.
+        fn ip_of(device: &Device) -> Result<String>;
+
         fn new_mesh(device: &Device, rank: i32, size: i32) -> Result<SharedPtr<Mesh>>;
         fn connect(self: &Mesh, with: &Gather<'_>) -> Result<()>;
         /// Makes all waits fail, now and later. Any thread may call it.

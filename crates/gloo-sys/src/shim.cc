@@ -86,6 +86,13 @@ std::shared_ptr<Device> open_device(rust::Str name, rust::Str address) {
   return std::make_shared<Device>(Device{.inner = device, .ticker = std::make_shared<Ticker>(device)});
 }
 
+rust::String ip_of(const Device &device) {
+  // Only its description has it, which ends in "addr=[IP]".
+  const auto text = device.inner->str();
+  const auto start = text.rfind('[') + 1;
+  return text.substr(start, text.rfind(']') - start);
+}
+
 std::shared_ptr<Mesh> new_mesh(const Device &device, std::int32_t rank, std::int32_t size) {
   return std::make_shared<Mesh>(std::make_shared<Context>(device.inner, rank, size), device.ticker);
 }

@@ -72,6 +72,7 @@ class Mesh {
 };
 
 std::shared_ptr<Device> open_device(rust::Str name, rust::Str address);
+rust::String ip_of(const Device &device);
 std::shared_ptr<Mesh> new_mesh(const Device &device, std::int32_t rank, std::int32_t size);
 
 }  // namespace rankwise

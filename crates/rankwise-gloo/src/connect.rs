@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use gloo_sys::{Device, Gather, Mesh, SharedPtr};
@@ -13,11 +13,16 @@ use rankwise_watch::{Connector, Setup, Transport};
 
 use crate::failed;
 use crate::layered::Layered;
+use crate::letters::Letters;
 use crate::mesh::Flat;
+use crate::post::Post;
+
+/// Gloo's device, and the post at its address.
+type Interface = (SharedPtr<Device>, Arc<Mutex<Post>>);
 
 /// The Gloo backend.
 pub struct Gloo {
-    device: Mutex<Option<SharedPtr<Device>>>,
+    interface: Mutex<Option<Interface>>,
     shm: Shm,
     uses_shm: bool,
 }
@@ -25,13 +30,13 @@ pub struct Gloo {
 impl Gloo {
     /// The backend. If it `uses_shm`, the ranks of each host in a job of several talk over shared memory.
     pub fn new(uses_shm: bool) -> Gloo {
-        Gloo { device: Mutex::new(None), shm: Shm::default(), uses_shm }
+        Gloo { interface: Mutex::new(None), shm: Shm::default(), uses_shm }
     }
 
-    fn device(&self, setup: &Setup<'_>) -> Result<SharedPtr<Device>> {
-        let mut device = self.device.lock();
-        if let Some(device) = &*device {
-            return Ok(device.clone());
+    fn interface(&self, setup: &Setup<'_>) -> Result<Interface> {
+        let mut interface = self.interface.lock();
+        if let Some(interface) = &*interface {
+            return Ok(interface.clone());
         }
         let name = std::env::var("GLOO_SOCKET_IFNAME").unwrap_or_default();
         // PyTorch takes a list, and uses all of it. One is enough to connect.
@@ -47,18 +52,19 @@ impl Gloo {
             };
             Error::Setup(format!("Gloo cannot use {which}: {}", error.what()))
         })?;
-        Ok(device.insert(opened).clone())
+        let ip = gloo_sys::ip_of(&opened).map_err(failed)?.parse();
+        let ip = ip.map_err(|error| Error::Setup(format!("Gloo's interface has no address: {error}")))?;
+        let post = Post::new(ip, setup.identity().world_rank())?;
+        Ok(interface.insert((opened, Arc::new(Mutex::new(post)))).clone())
     }
 
     pub(crate) fn flat(&self, setup: &Setup<'_>) -> Result<Flat> {
-        let identity = setup.identity();
-        let mesh = gloo_sys::new_mesh(&*self.device(setup)?, identity.rank() as i32, identity.size() as i32)
-            .map_err(failed)?;
+        let (identity, (device, post)) = (setup.identity(), self.interface(setup)?);
+        let mesh =
+            gloo_sys::new_mesh(&device, identity.rank() as i32, identity.size() as i32).map_err(failed)?;
         connect(&mesh, setup)?;
-        let flat = Flat::new(mesh, identity.clone())?;
-        // A rank that went on and closed at once would reset connections that are still being accepted.
-        setup.all_gather(Vec::new())?;
-        Ok(flat)
+        // Its gather also holds a rank that would close at once, and reset connections that are still being accepted.
+        Ok(Flat::new(mesh, Letters::new(post, setup)?, identity.clone()))
     }
 }
 

@@ -1,128 +1,155 @@
-//! The exchange that starts every collective, since Gloo aborts the process when sizes differ.
+//! The exchange that starts every call, since Gloo aborts the process when sizes differ.
 //!
-//! A *letter* is a stamp, and a payload if the call is small. A receive of the largest letter is always
-//! posted, so any letter fits, and leaves without waiting for its receiver. Few ranks write to all others.
-//! More pass stamps up and down a tree.
-#![allow(unsafe_code)]
+//! A letter has a stamp, and the payload if the call is small. In a collective, few ranks write to all others,
+//! and more pass stamps up and down a tree. The two sides of a transfer write to each other.
 
-use gloo_sys::{Buffer, Mesh, UniquePtr};
-use rankwise_core::{Identity, Result, Span, Stamp};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use crate::failed;
+use parking_lot::Mutex;
+use rankwise_core::{Error, Result, Stamp};
+use rankwise_rendezvous::HubWaker;
+use rankwise_rendezvous::wire::{decode, encode};
+use rankwise_watch::Setup;
 
-const SLOT: u64 = 0x20 << 56;
+use crate::post::{Card, Letter, Mailbox, Post};
+
 const STAMP: usize = 16;
 /// Up to this many ranks write to all others; it is the tree's fan-out too.
 const FEW: usize = 8;
-/// The payloads of all letters to a rank together.
+/// The payloads of a collective's letters, between all ranks.
 const ROOM: usize = 512 << 10;
 
-struct Tray {
-    /// Declared first, so that Gloo has let go of the memory before that is freed.
-    buffer: UniquePtr<Buffer>,
-    span: Span,
-    _memory: Vec<u64>,
+/// The kind of call that a letter is from. Those of one kind keep their order.
+#[derive(Clone, Copy)]
+pub(crate) enum Topic {
+    Collective,
+    Send,
+    Recv,
 }
 
-impl Tray {
-    fn new(mesh: &Mesh, bytes: usize) -> Result<Tray> {
-        let mut memory = vec![0; bytes / 8];
-        let span = Span::of_mut(&mut memory);
-        // SAFETY: the tray drops the buffer before the memory.
-        let buffer = unsafe { mesh.buffer(span.ptr, span.len) }.map_err(failed)?;
-        Ok(Tray { buffer, span, _memory: memory })
+/// A letter that has been read.
+pub(crate) struct Opened {
+    pub(crate) stamp: Stamp,
+    letter: Letter,
+}
+
+impl Opened {
+    /// The first `len` bytes of the payload.
+    pub(crate) fn payload(&self, len: usize) -> Result<&[u8]> {
+        self.letter.bytes()[STAMP..].get(..len).ok_or_else(too_short)
     }
 }
 
-struct Correspondent {
-    peer: usize,
-    outgoing: Tray,
-    incoming: Tray,
+fn too_short() -> Error {
+    Error::Backend("a peer has sent less than its call says".into())
 }
 
-impl Correspondent {
-    fn expect(&self) -> Result<()> {
-        // SAFETY: no letter is longer than the tray, which is not read until the receive is complete.
-        unsafe { self.incoming.buffer.recv(self.peer as i32, SLOT) }.map_err(failed)
-    }
+/// Ends the waits of one communicator, from any thread.
+pub(crate) struct Alarm(AtomicBool, HubWaker);
 
-    /// # Safety
-    /// `payload` is readable, and the last letter has been sent.
-    unsafe fn write(&self, stamp: Stamp, payload: Span) -> Result<()> {
-        let letter = self.outgoing.span.slice(0..STAMP + payload.len);
-        // SAFETY: by the caller's promise; the letter fits this tray, and so the peer's.
-        unsafe {
-            letter.ptr.cast::<[u64; 2]>().write(stamp.to_words());
-            std::ptr::copy_nonoverlapping(payload.ptr, letter.ptr.add(STAMP), payload.len);
-            self.outgoing.buffer.send(self.peer as i32, SLOT, letter.len).map_err(failed)
-        }
-    }
-
-    fn read(&self) -> Result<Stamp> {
-        self.incoming.buffer.wait_recv().map_err(failed)?;
-        // SAFETY: the receive is complete, and the tray starts with two aligned words.
-        Ok(Stamp::from_words(unsafe { self.incoming.span.ptr.cast::<[u64; 2]>().read() }))
+impl Alarm {
+    pub(crate) fn ring(&self) {
+        self.0.store(true, SeqCst);
+        self.1.wake();
     }
 }
 
 pub(crate) struct Letters {
+    /// A rank is in one call at a time, so nobody waits for this lock.
+    post: Arc<Mutex<Post>>,
+    mailbox: Arc<Mailbox>,
+    cards: Vec<Card>,
+    /// The members whose letters may not have left yet.
+    written: Vec<usize>,
     /// All peers in rank order, or in a tree the parent and then the children.
-    correspondents: Vec<Correspondent>,
+    correspondents: Arc<[usize]>,
     /// In a tree, how many parents this rank has.
     parents: Option<usize>,
-    /// The longest payload.
+    /// The longest payload of a collective.
     pub(crate) room: usize,
+    pub(crate) alarm: Arc<Alarm>,
 }
 
 impl Letters {
-    pub(crate) fn new(mesh: &Mesh, identity: &Identity) -> Result<Letters> {
-        let (rank, size) = (identity.rank(), identity.size());
+    pub(crate) fn new(post: Arc<Mutex<Post>>, setup: &Setup<'_>) -> Result<Letters> {
+        let (rank, size) = (setup.identity().rank(), setup.identity().size());
+        let alarm = Arc::new(Alarm(false.into(), post.lock().waker()));
+        let (mailbox, own) = post.lock().open();
+        let cards: Vec<_> = setup.all_gather(encode(&own))?.iter().filter_map(|card| decode(card)).collect();
+        if cards.len() != size {
+            return Err(Error::Backend("a peer has sent no address".into()));
+        }
         let is_linked = |&peer: &usize| size <= FEW || (rank.max(peer) - 1) / FEW == rank.min(peer);
-        let room = if size <= FEW { ROOM / size / (size - 1).max(1) / 8 * 8 } else { 0 };
-        let correspondent = |peer| {
-            Ok(Correspondent {
-                peer,
-                outgoing: Tray::new(mesh, STAMP + room)?,
-                incoming: Tray::new(mesh, STAMP + room)?,
-            })
-        };
-        let correspondents =
-            identity.peers().filter(is_linked).map(correspondent).collect::<Result<Vec<_>>>()?;
-        correspondents.iter().try_for_each(Correspondent::expect)?;
-        Ok(Letters { correspondents, parents: (size > FEW).then_some(rank.min(1)), room })
+        Ok(Letters {
+            post,
+            mailbox,
+            cards,
+            written: Vec::new(),
+            correspondents: setup.identity().peers().filter(is_linked).collect(),
+            parents: (size > FEW).then_some(rank.min(1)),
+            room: if size <= FEW { ROOM / size / (size - 1).max(1) } else { 0 },
+            alarm,
+        })
     }
 
-    /// Sends each peer `payload(peer)`, and gives the merged stamp of all ranks. If they agree, `open` gets
-    /// the address of each peer's payload first, in rank order.
-    ///
-    /// # Safety
-    /// The payloads are readable, and at most `room` long. This is not called again after an error.
-    pub(crate) unsafe fn exchange(
+    pub(crate) fn write(&mut self, to: usize, topic: Topic, stamp: Stamp, payload: &[u8]) -> Result<()> {
+        self.written.push(to);
+        let stamp = stamp.to_words().map(u64::to_le_bytes);
+        self.post.lock().send(&self.cards[to], topic as u8, [stamp.as_flattened(), payload])
+    }
+
+    fn wait<T>(&self, peer: usize, ready: impl Fn(&Post, &Card) -> Option<T>) -> Result<T> {
+        let card = &self.cards[peer];
+        self.post.lock().wait(|post| match ready(post, card) {
+            None if self.alarm.0.load(SeqCst) => Err(Error::Backend("the call was interrupted".into())),
+            None => post.check(card).map(|()| None),
+            result => Ok(result),
+        })
+    }
+
+    pub(crate) fn read(&self, from: usize, topic: Topic) -> Result<Opened> {
+        let letter = self.wait(from, |_, card| {
+            self.mailbox.lock().get_mut(&(card.world_rank, topic as u8))?.pop_front()
+        })?;
+        let [first, second, ..] = *letter.bytes().as_chunks().0 else { return Err(too_short()) };
+        Ok(Opened { stamp: Stamp::from_words([first, second].map(u64::from_le_bytes)), letter })
+    }
+
+    /// Waits until what was written has left, so that no peer depends on this rank's next call.
+    pub(crate) fn finish(&mut self) -> Result<()> {
+        while let Some(peer) = self.written.pop() {
+            self.wait(peer, |post, card| post.has_sent(card).then_some(()))?;
+        }
+        Ok(())
+    }
+
+    /// Sends each peer `payload(peer)`, which is at most `room` long. Gives the merged stamp of all ranks, and among
+    /// few ranks the peers' letters, in rank order.
+    pub(crate) fn exchange<'a>(
         &mut self,
         mut stamp: Stamp,
-        payload: impl Fn(usize) -> Span,
-        open: impl FnOnce(Vec<*const u8>),
-    ) -> Result<Stamp> {
-        // SAFETY: by the caller's promise, and each exchange waits for its sends.
-        let write_to = |to: &Correspondent, stamp| unsafe { to.write(stamp, payload(to.peer)) };
-        let write = |all: &[Correspondent], stamp| all.iter().try_for_each(|to| write_to(to, stamp));
-        let all = &self.correspondents[..];
+        payload: impl Fn(usize) -> &'a [u8],
+    ) -> Result<(Stamp, Vec<Opened>)> {
+        let all = self.correspondents.clone();
         let (parent, children) = all.split_at(self.parents.unwrap_or(0));
+        let write = |letters: &mut Letters, peers: &[usize], stamp| {
+            peers.iter().try_for_each(|&peer| letters.write(peer, Topic::Collective, stamp, payload(peer)))
+        };
         if self.parents.is_none() {
-            write(all, stamp)?;
+            write(self, &all, stamp)?;
         }
-        children.iter().try_for_each(|child| child.read().map(|theirs| stamp.merge(theirs)))?;
+        let mut opened =
+            children.iter().map(|&child| self.read(child, Topic::Collective)).collect::<Result<Vec<_>>>()?;
+        opened.iter().for_each(|letter| stamp.merge(letter.stamp));
         if self.parents.is_some() {
-            write(parent, stamp)?;
-            parent.iter().try_for_each(|parent| parent.read().map(|merged| stamp = merged))?;
-            write(children, stamp)?;
+            opened.clear();
+            write(self, parent, stamp)?;
+            for &parent in parent {
+                stamp = self.read(parent, Topic::Collective)?.stamp;
+            }
+            write(self, children, stamp)?;
         }
-        if stamp.agreed() {
-            open(all.iter().map(|from| from.incoming.span.ptr.wrapping_add(STAMP).cast_const()).collect());
-        }
-        // A peer that has completed this call may have closed; that shows at the next letter to it.
-        all.iter().for_each(|from| drop(from.expect()));
-        all.iter().try_for_each(|to| to.outgoing.buffer.wait_send().map_err(failed))?;
-        Ok(stamp)
+        self.finish().map(|()| (stamp, opened))
     }
 }

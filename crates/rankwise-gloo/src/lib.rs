@@ -4,6 +4,7 @@ mod connect;
 mod layered;
 mod letters;
 mod mesh;
+mod post;
 
 pub use connect::Gloo;
 

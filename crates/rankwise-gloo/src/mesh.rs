@@ -1,4 +1,4 @@
-//! A communicator whose ranks all talk over Gloo.
+//! A communicator whose ranks all talk over TCP: in letters if a call is small, and else through Gloo.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -6,20 +6,20 @@ use std::sync::Arc;
 use gloo_sys::{Buffer, Mesh, Move, Reducer, SharedPtr, UniquePtr};
 use rankwise_core::derive::{Rounds, routes};
 use rankwise_core::reduce::{Reduction, Threads};
-use rankwise_core::{Call, DType, Error, Identity, Op, ReduceOp, Result, Signature, Span, Stamp};
+use rankwise_core::{Call, DType, Error, Identity, Op, ReduceOp, Result, Signature, Span};
 use rankwise_watch::{Flight, Monitor, Transport};
 
 use crate::failed;
-use crate::letters::Letters;
+use crate::letters::{Alarm, Letters, Topic};
 
-/// The slots of transfers: their stamps each way, and their payloads. Gloo's collectives use 1 to 8.
-const SEND_STAMP: u64 = 0x21 << 56;
-const RECV_STAMP: u64 = 0x22 << 56;
+/// The slot of transfers. Gloo's collectives use 1 to 8.
 const PAYLOAD: u64 = 0x23 << 56;
+/// Up to this many bytes, a transfer goes in its letter.
+const SHORT: usize = 64 << 10;
 /// Up to this many bytes, an all-reduce takes Gloo's algorithm with the fewest steps, and above its ring.
 const FEW_STEPS_UP_TO: usize = 1 << 20;
 
-struct Interrupter(SharedPtr<Mesh>);
+struct Interrupter(SharedPtr<Mesh>, Arc<Alarm>);
 
 impl Monitor for Interrupter {
     fn errors_are_losses(&self) -> bool {
@@ -28,12 +28,14 @@ impl Monitor for Interrupter {
 
     fn interrupt(&self) {
         self.0.interrupt();
+        self.1.ring();
     }
 }
 
 pub(crate) struct Flat {
     /// `None` after an error, when receives may be half done.
     letters: Option<Letters>,
+    alarm: Arc<Alarm>,
     mesh: SharedPtr<Mesh>,
     identity: Identity,
 }
@@ -47,62 +49,67 @@ impl Started {
     }
 }
 
+fn payload_of(call: &Call<'_>) -> Span {
+    if call.signature().op == Op::Send { call.spans().0 } else { call.spans().1 }
+}
+
 impl Flat {
-    pub(crate) fn new(mesh: SharedPtr<Mesh>, identity: Identity) -> Result<Flat> {
-        Ok(Flat { letters: Some(Letters::new(&mesh, &identity)?), mesh, identity })
+    pub(crate) fn new(mesh: SharedPtr<Mesh>, letters: Letters, identity: Identity) -> Flat {
+        Flat { alarm: letters.alarm.clone(), letters: Some(letters), mesh, identity }
     }
 
+    /// Starts the payload of a transfer. Its slot is a hash of its type and length, so a send and a receive that
+    /// disagree never meet.
+    ///
     /// # Safety
-    /// `span` outlives the result, and all that `peer` moves in `slot` is as long.
-    unsafe fn start(&self, op: Op, span: Span, peer: usize, slot: u64) -> Result<Started> {
-        // SAFETY: by the caller's promise.
+    /// The result is dropped while `call` is borrowed.
+    unsafe fn start(&self, call: &Call<'_>) -> Result<Started> {
+        let (Signature { op, peer, .. }, span) = (call.signature(), payload_of(call));
+        let slot = PAYLOAD | call.stamp().to_words()[0] >> 8;
+        // SAFETY: by the caller's promise, and the slot says the length.
         unsafe {
             let buffer = self.mesh.buffer(span.ptr, span.len).map_err(failed)?;
-            if op == Op::Send {
-                buffer.send(peer as i32, slot, span.len)
+            if *op == Op::Send {
+                buffer.send(*peer as i32, slot, span.len)
             } else {
-                buffer.recv(peer as i32, slot)
+                buffer.recv(*peer as i32, slot)
             }
             .map_err(failed)?;
-            Ok(Started(buffer, op))
+            Ok(Started(buffer, *op))
         }
-    }
-
-    /// Starts the payloads of `calls`. A payload's slot is a hash of its type and length, so a send and a
-    /// receive that disagree never meet.
-    fn start_payloads(&self, calls: &[Call<'_>]) -> Result<Vec<Started>> {
-        let payloads = calls.iter().map(|call| {
-            (call, if call.signature().op == Op::Send { call.spans().0 } else { call.spans().1 })
-        });
-        let start = |(call, span): (&Call<'_>, Span)| {
-            let Signature { op, peer, .. } = *call.signature();
-            // SAFETY: the callers drop the result while they borrow the call, and the slot says the length.
-            unsafe { self.start(op, span, peer, PAYLOAD | call.stamp().to_words()[0] >> 8) }
-        };
-        payloads.filter(|(_, span)| span.len > 0).map(start).collect()
     }
 
     /// Everything is started before anything is waited for, so that no transfer holds up another.
-    fn run_transfers(&mut self, calls: &mut [Call<'_>]) -> Result<()> {
-        let mut stamps: Vec<_> = calls.iter().flat_map(|call| [call.stamp().to_words(); 2]).collect();
-        let all = Span::of_mut(&mut stamps);
-        let payloads = self.start_payloads(calls)?;
-        let mut exchanges = Vec::new();
-        for (index, call) in calls.iter().map(Call::signature).enumerate() {
-            let (own, theirs) =
-                if call.op == Op::Send { (SEND_STAMP, RECV_STAMP) } else { (RECV_STAMP, SEND_STAMP) };
-            for (op, slot, at) in [(Op::Recv, theirs, 32 * index + 16), (Op::Send, own, 32 * index)] {
-                // SAFETY: `stamps` is declared before `exchanges`, and all stamps are equally long.
-                exchanges.push(unsafe { self.start(op, all.slice(at..at + 16), call.peer, slot) }?);
+    fn run_transfers(&self, letters: &mut Letters, calls: &mut [Call<'_>]) -> Result<()> {
+        let is_short = |call: &Call<'_>| payload_of(call).len <= SHORT;
+        let topics = |call: &Call<'_>| {
+            if call.signature().op == Op::Send {
+                (Topic::Send, Topic::Recv)
+            } else {
+                (Topic::Recv, Topic::Send)
+            }
+        };
+        let mut long = Vec::new();
+        for call in &*calls {
+            letters.write(
+                call.signature().peer,
+                topics(call).0,
+                call.stamp(),
+                if is_short(call) { call.input()? } else { &[] },
+            )?;
+            // SAFETY: `long` is dropped in this function.
+            long.extend((!is_short(call)).then(|| unsafe { self.start(call) }).transpose()?);
+        }
+        for call in calls {
+            let (theirs, mut stamp) = (letters.read(call.signature().peer, topics(call).1)?, call.stamp());
+            stamp.merge(theirs.stamp);
+            stamp.verdict(call.signature())?;
+            if is_short(call) {
+                let output = call.output::<u8>()?;
+                output.copy_from_slice(theirs.payload(output.len())?);
             }
         }
-        exchanges.into_iter().try_for_each(|exchange| exchange.wait())?;
-        for (call, pair) in calls.iter().zip(stamps.chunks(2)) {
-            let mut stamp = call.stamp();
-            stamp.merge(Stamp::from_words(pair[1]));
-            stamp.verdict(call.signature())?;
-        }
-        payloads.iter().try_for_each(Started::wait)
+        letters.finish().and_then(|()| long.iter().try_for_each(Started::wait))
     }
 
     /// Checks that the ranks agree. If the call fits a letter this runs it too, and says so.
@@ -113,33 +120,38 @@ impl Flat {
         let fits = !op.has_counts() && block <= letters.room;
         let routes: Vec<_> = routes(call, rank).collect();
         let payload = |member: usize| match op {
-            _ if !fits => Span::EMPTY,
+            _ if !fits || block == 0 => Span::EMPTY,
             Op::ReduceScatter => input.slice(member * block..(member + 1) * block),
             Op::Reduce if member != root => Span::EMPTY,
             Op::AllReduce | Op::Reduce => input,
             _ => routes[member].0,
         };
-        let open = |mut payloads: Vec<*const u8>| {
-            if !fits || block == 0 {
-                return;
+        // SAFETY: the spans are parts of the borrowed input, which nothing writes during the exchange.
+        let bytes = |span: Span| unsafe { std::slice::from_raw_parts(span.ptr, span.len) };
+        let (merged, opened) = letters.exchange(call.stamp(), |peer| bytes(payload(peer)))?;
+        call.agree(merged)?;
+        if !fits || block == 0 {
+            return Ok(fits);
+        }
+        let wanted = |peer: usize| if op.reduces() { output.len } else { routes[peer].1.len };
+        let sources = self
+            .identity
+            .peers()
+            .zip(&opened)
+            .map(|(peer, letter)| Ok(letter.payload(wanted(peer))?.as_ptr()));
+        let mut sources = sources.collect::<Result<Vec<_>>>()?;
+        sources.insert(rank, payload(rank).ptr);
+        // SAFETY: each source is as long as its target, and this rank's own is its output or apart from it.
+        unsafe {
+            match op.reduces() {
+                true => Reduction::new(dtype, reduce).run_raw(&sources, output.ptr, output.len, Threads::One),
+                false => sources
+                    .iter()
+                    .zip(&routes)
+                    .for_each(|(&from, (_, to))| std::ptr::copy(from, to.ptr, to.len)),
             }
-            payloads.insert(rank, payload(rank).ptr);
-            // SAFETY: each payload has room for a block, and this rank's own is its output or apart from it.
-            unsafe {
-                match op.reduces() {
-                    true => {
-                        Reduction::new(dtype, reduce).run_raw(&payloads, output.ptr, output.len, Threads::One)
-                    }
-                    false => payloads
-                        .iter()
-                        .zip(&routes)
-                        .for_each(|(&from, (_, to))| std::ptr::copy(from, to.ptr, to.len)),
-                }
-            }
-        };
-        // SAFETY: the payloads are blocks of the borrowed input, which fit, and `attempt` stops at an error.
-        let merged = unsafe { letters.exchange(call.stamp(), payload, open) }?;
-        call.agree(merged).map(|()| fits)
+        }
+        Ok(true)
     }
 
     fn run_collective(&mut self, letters: &mut Letters, call: &mut Call<'_>) -> Result<()> {
@@ -187,8 +199,8 @@ impl Flat {
             }
             _ => {
                 let mut rounds = Rounds::new(call, &self.identity, None)?;
-                while let Some(calls) = rounds.next()? {
-                    self.start_payloads(&calls)?.iter().try_for_each(Started::wait)?;
+                while let Some(mut calls) = rounds.next()? {
+                    self.run_transfers(letters, &mut calls)?;
                 }
                 Ok(())
             }
@@ -215,10 +227,10 @@ impl Transport for Flat {
         calls.iter().try_for_each(|call| {
             call.require_transfer_of(&self.identity).and_then(|()| call.require_host())
         })?;
-        self.attempt(|flat, _| flat.run_transfers(calls))
+        self.attempt(|flat, letters| flat.run_transfers(letters, calls))
     }
 
     fn monitor(&self) -> Arc<dyn Monitor> {
-        Arc::new(Interrupter(self.mesh.clone()))
+        Arc::new(Interrupter(self.mesh.clone(), self.alarm.clone()))
     }
 }

@@ -86,7 +86,9 @@ impl Link {
     /// waits until the owner of the hub has had the chance to trust it.
     fn read(&mut self, id: LinkId, events: &mut Vec<HubEvent>) -> bool {
         let mut chunk = [MaybeUninit::uninit(); 1 << 16];
-        for reads in 0.. {
+        // One busy link must not starve the others.
+        let mut reads_left = 64;
+        loop {
             loop {
                 match self.inbox.pop(if self.trusted { MEMBER_LIMIT } else { STRANGER_LIMIT }) {
                     Ok(Some(frame)) => events.push(HubEvent::Frame(id, frame.to_vec())),
@@ -97,17 +99,18 @@ impl Link {
                     return true;
                 }
             }
-            // One busy link must not starve the others.
-            if reads == 64 {
-                break;
+            if reads_left == 0 {
+                return true;
             }
             match net::recv(&self.fd, &mut chunk, RecvFlags::DONTWAIT) {
-                Ok(((bytes, _), len)) if len > 0 => self.inbox.push(bytes),
+                Ok(((bytes, unused), len)) if len > 0 => {
+                    self.inbox.push(bytes);
+                    reads_left = if unused.is_empty() { reads_left - 1 } else { 0 };
+                }
                 Err(Errno::AGAIN | Errno::INTR) => return true,
                 _ => return false,
             }
         }
-        true
     }
 }
 
@@ -148,24 +151,24 @@ impl Hub {
         self.waker.clone()
     }
 
+    /// Listens at an [`Address::Local`].
+    pub(crate) fn listen_locally(&mut self, name: &str) -> io::Result<()> {
+        let fd = socket(AddressFamily::UNIX, SocketFlags::NONBLOCK)?;
+        net::bind(&fd, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+        self.listen(fd, true)
+    }
+
     /// Listens at `address`, and gives it with the port that was chosen for port 0.
-    pub fn listen(&mut self, address: &Address) -> io::Result<Address> {
-        let (fd, bound) = match address {
-            Address::Local(name) => {
-                let fd = socket(AddressFamily::UNIX, SocketFlags::NONBLOCK)?;
-                net::bind(&fd, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
-                (fd, address.clone())
-            }
-            Address::Tcp(address) => {
-                let listener = TcpListener::bind(address)?;
-                listener.set_nonblocking(true)?;
-                let bound = Address::Tcp(listener.local_addr()?);
-                (listener.into(), bound)
-            }
-        };
+    pub fn listen_on_tcp(&mut self, address: SocketAddr) -> io::Result<SocketAddr> {
+        let listener = TcpListener::bind(address)?;
+        let bound = listener.set_nonblocking(true).and_then(|()| listener.local_addr())?;
+        self.listen(listener.into(), false).map(|()| bound)
+    }
+
+    fn listen(&mut self, fd: OwnedFd, is_local: bool) -> io::Result<()> {
         net::listen(&fd, BACKLOG)?;
-        self.listeners.push((fd, matches!(bound, Address::Local(_))));
-        Ok(bound)
+        self.listeners.push((fd, is_local));
+        Ok(())
     }
 
     /// Closes the listeners, and keeps the connections.
@@ -219,14 +222,20 @@ impl Hub {
 
     /// Queues a frame. Nothing happens if the link is gone.
     pub fn send(&mut self, id: LinkId, frame: &[u8]) {
+        self.send_parts(id, &[frame]);
+    }
+
+    /// Queues `parts` as one frame.
+    pub fn send_parts(&mut self, id: LinkId, parts: &[&[u8]]) {
         if let Some(link) = self.links.get_mut(&id) {
-            link.outbox.extend((frame.len() as u32).to_le_bytes().iter().chain(frame));
+            link.outbox.extend((parts.iter().map(|part| part.len()).sum::<usize>() as u32).to_le_bytes());
+            parts.iter().for_each(|&part| link.outbox.extend(part));
             link.flush();
         }
     }
 
     /// Whether a link has frames that have not left yet.
-    pub(crate) fn is_sending(&self, id: LinkId) -> bool {
+    pub fn is_sending(&self, id: LinkId) -> bool {
         self.links.get(&id).is_some_and(|link| !link.outbox.is_empty())
     }
 

@@ -177,11 +177,9 @@ fn another_protocol_version_is_named() {
 
 #[test]
 fn stray_and_oversized_bytes_at_a_port_do_no_harm() {
-    use rankwise_rendezvous::{Address, Hub, HubEvent};
+    use rankwise_rendezvous::{Hub, HubEvent};
     let mut hub = Hub::new().unwrap();
-    let Address::Tcp(address) = hub.listen(&Address::Tcp(([127, 0, 0, 1], 0).into())).unwrap() else {
-        panic!("it is no TCP port")
-    };
+    let address = hub.listen_on_tcp(([127, 0, 0, 1], 0).into()).unwrap();
     let strangers =
         [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 9000], b"\x09\0\0\0half", b"\x02\0\0\0hi"].map(|bytes| {
             let mut stream = TcpStream::connect(address).unwrap();

@@ -121,7 +121,7 @@ unsafe fn run<T: Stored, const N: usize, const OP: u8, const LEVEL: u8>(
             match *inputs {
                 [a] if size_of::<T>() == 1 => run_lines::<T, N, OP, LEVEL>(&[a], output, whole, mean, stream),
                 // In that form the compiler does not vectorise the comparisons of f16.
-[a, b] if !T::F16 => run_lines::<T, N, OP, LEVEL>(&[a, b], output, whole, mean, stream),
+                [a, b] if !T::F16 => run_lines::<T, N, OP, LEVEL>(&[a, b], output, whole, mean, stream),
                 _ => run_lines::<T, N, OP, LEVEL>(inputs, output, whole, mean, stream),
             }
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rankwise_core::{Error, Result, printable};
 
 use super::lobby::greeting;
-use super::{Hello, Invitation, Reply, Roster, local_address, store_key, system};
+use super::{Hello, Invitation, Reply, Roster, local_name, store_key, system};
 use crate::wire::{decode, encode};
 use crate::{Address, Hub, HubEvent, LinkId, Place};
 
@@ -30,7 +30,7 @@ fn addresses(place: &Place, hello: &Hello, obstacle: &mut String) -> Result<(Str
         let tcp = place.host.as_deref().filter(|_| place.spans_hosts).map(|host| resolve(host, place.port));
         return Ok((
             place.job.clone(),
-            [local_address(&place.job)].into_iter().chain(tcp.unwrap_or_default()).collect(),
+            [Address::Local(local_name(&place.job))].into_iter().chain(tcp.unwrap_or_default()).collect(),
         ));
     };
     let published = store.get(&store_key(place, "invitation")).map_err(system("read the store"))?;
@@ -38,7 +38,7 @@ fn addresses(place: &Place, hello: &Hello, obstacle: &mut String) -> Result<(Str
         return Ok((String::new(), Vec::new()));
     };
     let addresses = match tcp {
-        _ if host == hello.host => vec![local_address(&job)],
+        _ if host == hello.host => vec![Address::Local(local_name(&job))],
         Some((host, port)) => resolve(&host, port),
         None => store
             .set(&store_key(place, "remote"), job.as_bytes())

@@ -9,9 +9,9 @@ use rankwise_check::name_ranks;
 use rankwise_core::{Error, Result};
 
 use super::lobby::{Admission, Lobby};
-use super::{Contact, Hello, Invitation, Reply, Roster, host_name, local_address, store_key, system};
+use super::{Contact, Hello, Invitation, Reply, Roster, host_name, local_name, store_key, system};
 use crate::wire::{decode, encode};
-use crate::{Address, Hub, HubEvent, Launcher, LinkId, Place, random};
+use crate::{Hub, HubEvent, Launcher, LinkId, Place, random};
 
 /// After a fault, the ranks that are just starting get this long to come and hear of it.
 const LAST_CALL: Duration = Duration::from_secs(2);
@@ -42,8 +42,8 @@ impl Host<'_> {
     /// Opens the listeners. With variables set by hand, the port is all that tells jobs apart, so it is
     /// held even on one host, where nobody dials it.
     fn open(&mut self, hello: &Hello) -> Result<Option<TcpListener>> {
-        let (address, port) = (local_address(&hello.job), self.place.port);
-        if let Err(error) = self.hub.listen(&address) {
+        let (name, port) = (local_name(&hello.job), self.place.port);
+        if let Err(error) = self.hub.listen_locally(&name) {
             if error.kind() != ErrorKind::AddrInUse {
                 return Err(system("listen for the other ranks")(error));
             }
@@ -68,8 +68,7 @@ impl Host<'_> {
         let resolved = self.place.host.as_deref().and_then(|host| (host, port).to_socket_addrs().ok());
         let only_v6 = resolved.is_some_and(|mut addresses| addresses.all(|address| address.is_ipv6()));
         let any: IpAddr = if only_v6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-        let bound = self.hub.listen(&Address::Tcp(SocketAddr::new(any, port)))?;
-        Ok(if let Address::Tcp(bound) = bound { bound.port() } else { port })
+        Ok(self.hub.listen_on_tcp(SocketAddr::new(any, port))?.port())
     }
 
     fn publish(&self) -> Result<()> {

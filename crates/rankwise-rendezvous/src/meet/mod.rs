@@ -22,7 +22,7 @@ pub use lobby::Lobby;
 use rankwise_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, Hub, Place, random};
+use crate::{Hub, Place, random};
 
 /// Starts a hello, and is followed by the version, so that all versions can read both.
 const MAGIC: [u8; 8] = *b"rankwise";
@@ -94,9 +94,9 @@ impl Roster {
         let local = format!("rankwise-{:x}", random()?);
         let open = || {
             let mut hub = Hub::new()?;
-            hub.listen(&Address::Local(local.clone()))?;
-            let tcp = ip.map(|ip| hub.listen(&Address::Tcp(SocketAddr::new(ip, 0)))).transpose()?;
-            Ok((hub, tcp.and_then(|tcp| if let Address::Tcp(tcp) = tcp { Some(tcp) } else { None })))
+            hub.listen_locally(&local)?;
+            let tcp = ip.map(|ip| hub.listen_on_tcp(SocketAddr::new(ip, 0))).transpose()?;
+            Ok((hub, tcp))
         };
         let (hub, tcp) = open().map_err(system("listen for the other ranks"))?;
         static PROCESS: LazyLock<Result<u128>> = LazyLock::new(random);
@@ -108,12 +108,8 @@ fn system(what: &str) -> impl Fn(std::io::Error) -> Error {
     move |error| Error::Setup(format!("cannot {what}: {error}"))
 }
 
-fn local_address(job: &str) -> Address {
-    Address::Local(format!(
-        "rankwise-{}-{:x}",
-        rustix::process::geteuid().as_raw(),
-        rustc_hash::FxBuildHasher.hash_one(job)
-    ))
+fn local_name(job: &str) -> String {
+    format!("rankwise-{}-{:x}", rustix::process::geteuid().as_raw(), rustc_hash::FxBuildHasher.hash_one(job))
 }
 
 /// The same for two processes that can reach each other's local sockets, and so can share memory.
