@@ -10,6 +10,7 @@ import json
 import shlex
 import subprocess
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -28,7 +29,7 @@ def plain_times(command: str) -> Times:
 
 
 def own_times(command: str, in_place: bool) -> Times:
-    if "bench" not in shlex.split(command):
+    if not any(a.endswith("rankwise") and b == "bench" for a, b in pairwise(shlex.split(command))):
         return plain_times(command)
     times = {}
     for row in map(json.loads, lines(f"{command} -f 16 --method single --json")):

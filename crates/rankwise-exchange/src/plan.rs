@@ -19,6 +19,11 @@ fn line(call: &Call<'_>) -> Line {
     (call.signature().clone(), [call.spans().0.ptr.addr(), call.spans().1.ptr.addr()])
 }
 
+/// What a line puts on the stream. Its label and its count of refusals depend on the handle too.
+fn work((call, addresses): &Line) -> impl PartialEq {
+    (call.op, call.dtype, call.count, &call.counts, call.reduce, call.root, call.peer, addresses)
+}
+
 /// A rank's calls and groups.
 #[derive(Default, PartialEq)]
 struct Script {
@@ -160,7 +165,7 @@ impl<B: 'static> Plan<B> {
         let graph =
             device.map(|device| device.capture(&mut || step(&noting, &mut buffers))).transpose()?.flatten();
         let script = on_device.and(script)?;
-        if graph.is_some() && !captured.lock().iter().eq(script.steps.iter().flatten()) {
+        if graph.is_some() && !captured.lock().iter().map(work).eq(script.steps.iter().flatten().map(work)) {
             return Err(changed(comm));
         }
         Ok(Plan { graph, script, comm: comm.clone(), step: Box::new(step), buffers })

@@ -87,7 +87,7 @@ impl Communicator {
         let _inside = self.inside.lock();
         self.go_on()?;
         let mut status = calls(&self.vendor.library.functions, self.raw.load(SeqCst));
-        // RCCL's MSCCL path reports success for a call that is still in progress.
+        // NCCL's split, and RCCL's MSCCL path, report success for a call that is still in progress.
         if status == SUCCESS && *NON_BLOCKING {
             status = self.status();
         }

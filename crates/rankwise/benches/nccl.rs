@@ -132,9 +132,14 @@ fn splits(comm: &Comm, direct: &Direct) -> Result<(), Failure> {
         match side {
             0 => children.push(comm.split(Some(0), 0)?),
             // SAFETY: the slot is never freed, and a null configuration is the parent's.
-            _ => direct.settle(unsafe {
-                split(direct.raw, 0, 0, Box::into_raw(Box::default()), std::ptr::null_mut())
-            }),
+            _ => {
+                match unsafe { split(direct.raw, 0, 0, Box::into_raw(Box::default()), std::ptr::null_mut()) }
+                {
+                    // In the non-blocking mode, a split reports success before it is done.
+                    SUCCESS => direct.settle(IN_PROGRESS),
+                    status => direct.settle(status),
+                }
+            }
         }
         Ok(())
     })

@@ -145,7 +145,8 @@ fn a_step_whose_graph_would_not_be_what_was_checked_is_refused() {
 #[test]
 fn a_plan_on_device_memory_is_a_graph_that_keeps_its_buffers() {
     passes(job(on(Backend::Rccl), 2, |comm| {
-        let mut plan = Plan::build(&comm, comm.to_device(&[1u32])?, |comm, sum| {
+        assert!(comm.broadcast(&mut [0u8], 9).is_err());
+        let mut plan = Plan::build(&comm.label("step"), comm.to_device(&[1u32])?, |comm, sum| {
             comm.all_reduce_in_place(sum, ReduceOp::Sum)
         })?;
         assert!(plan.is_graph());
