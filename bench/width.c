@@ -1,4 +1,5 @@
 // What crates/rankwise/benches/width.rs measures, on two MPI ranks. Prints `name bytes microseconds`.
+// With an argument, it measures the tables of sizes instead, as a peer for compare.py.
 //   mpicc -O3 bench/width.c -o target/width && mpirun -n 2 target/width
 #include <mpi.h>
 #include <stdio.h>
@@ -6,8 +7,8 @@
 
 enum { MESSAGES = 1000, BYTES = 64, FEWEST = 9, MOST = 301, LARGEST = 9600000, TOTAL = 64 << 20, GROUP = 10 };
 
-static double input[LARGEST / sizeof(double)];
-static double output[LARGEST / sizeof(double)];
+static _Alignas(BYTES) double input[TOTAL / sizeof(double)];
+static _Alignas(BYTES) double output[TOTAL / sizeof(double)];
 static int rank;
 static int other;
 static int count;
@@ -117,10 +118,30 @@ static void sized(void) {
   ROW("sparse", exchange(1, bytes));
 }
 
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): it is a table.
+static void tables_of_sizes(void) {
+  enum { STEP = 16 };
+  int ranks = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+  for (count = BYTES / sizeof(double); count <= TOTAL / (int)sizeof(double); count *= STEP) {
+    const int whole = 2 * count;
+    const int block = whole / ranks;
+    ROW("all_reduce", MPI_Allreduce(input, output, whole, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD));
+    ROW("reduce_scatter", MPI_Reduce_scatter_block(input, output, block, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD));
+    ROW("broadcast", MPI_Bcast(input, whole, MPI_FLOAT, 0, MPI_COMM_WORLD));
+    ROW("all_gather", MPI_Allgather(input, block, MPI_FLOAT, output, block, MPI_FLOAT, MPI_COMM_WORLD));
+    ROW("all_to_all", MPI_Alltoall(input, block, MPI_FLOAT, output, block, MPI_FLOAT, MPI_COMM_WORLD));
+  }
+}
+
 int main(int argc, char **argv) {
   const int sizes[] = {160, 48000, LARGEST};
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  if (argc > 1) {
+    tables_of_sizes();
+    return MPI_Finalize();
+  }
   other = 1 - rank;
   for (size_t size = 0; size < sizeof sizes / sizeof sizes[0]; size++) {
     count = sizes[size] / (int)sizeof(double);

@@ -1,16 +1,29 @@
 //! Candle's tensors in rankwise's calls. [`elements`] lends a tensor as an input, and [`filled`] makes a tensor of
 //! an output. Neither copies.
 //!
+//! A layer whose weight is split by rows:
+//!
 //! ```
-//! use candle_core::{Device, Tensor};
-//! use rankwise::{Backend, Failure, Init, ReduceOp};
+//! use candle_core::{DType, Device, Error, Tensor};
+//! use rankwise::{Backend, Comm, Init, ReduceOp};
 //! use rankwise_candle::{elements, filled};
 //!
-//! let (comm, part) = (Init::new().backend(Backend::Shm).connect()?, Tensor::new(&[1f32, 2.0], &Device::Cpu)?);
-//! let sum = filled(part.shape(), |sum| comm.all_reduce(&elements::<f32>(&part)?, sum, ReduceOp::Sum))?;
-//! assert_eq!(sum.to_vec1::<f32>()?, [1.0, 2.0]);
-//! # Ok::<(), Failure>(())
+//! fn forward(comm: &Comm, x: &Tensor, rows: &Tensor) -> candle_core::Result<Tensor> {
+//!     let part = x.matmul(rows)?;
+//!     filled(part.shape(), |sum| comm.all_reduce(&elements::<f32>(&part)?, sum, ReduceOp::Sum)).map_err(Error::wrap)
+//! }
+//!
+//! let (comm, ones) = (Init::new().backend(Backend::Shm).connect()?, Tensor::ones((2, 2), DType::F32, &Device::Cpu)?);
+//! assert_eq!(forward(&comm, &ones, &ones)?.to_vec2::<f32>()?, [[2.0; 2]; 2]);
+//! # Ok::<(), rankwise::Failure>(())
 //! ```
+//!
+//! - Ranks compare the element type and count, not the shape. To have that checked too, put it in a label.
+//! - `all_gather` joins along dimension 0. To join columns, gather into `(ranks, rows, columns)` and permute.
+//! - No gradient flows through a call, so a tensor with a history is refused. To train through one, make the call
+//!   in a `CustomOp1` that has a `bwd`.
+//! - A tensor is never written. For a non-blocking call, lend a reference to its `elements` in a `scope`, with a `Vec`
+//!   for the output; `Tensor::from_vec` takes that without a copy.
 
 use candle_core::{Shape, Storage, Tensor, WithDType};
 use parking_lot::{MappedRwLockReadGuard, RwLockReadGuard};
@@ -32,12 +45,19 @@ impl<T: Pod> Buffer for Elements<'_, T> {
 /// The elements of `tensor`, where they are.
 ///
 /// # Errors
-/// Unless the tensor is contiguous, on the CPU, and of type `T`.
+/// Unless the tensor is contiguous, on the CPU and of type `T`, and if `backward` would go through it.
 pub fn elements<T: WithDType + Pod>(tensor: &Tensor) -> Result<Elements<'_, T>> {
+    if tensor.track_op() {
+        return Err(Error::Invalid(
+            "a tensor has a history, but no gradient would flow back through the call\n\
+            hint: if none should, call detach()"
+                .into(),
+        ));
+    }
     let (storage, layout) = tensor.storage_and_layout();
     let (start, end) = layout.contiguous_offsets().ok_or_else(|| {
         Error::Invalid(format!(
-            "a tensor of shape {:?} is not contiguous\nhint: call contiguous()",
+            "a tensor of shape {:?} is not contiguous\nhint: call contiguous() before the call",
             tensor.dims()
         ))
     })?;
@@ -46,9 +66,11 @@ pub fn elements<T: WithDType + Pod>(tensor: &Tensor) -> Result<Elements<'_, T>> 
         _ => None,
     });
     elements.map(Elements).map_err(|_| match tensor.device().is_cpu() {
-        true => {
-            Error::Invalid(format!("a tensor holds {}, not {}", tensor.dtype().as_str(), T::DTYPE.as_str()))
-        }
+        true => Error::Invalid(format!(
+            "a tensor holds {}, not {}\nhint: name its type in elements::<T>",
+            tensor.dtype().as_str(),
+            T::DTYPE.as_str()
+        )),
         false => Error::Unsupported(
             "a tensor is not on the CPU\nhint: a CUDA tensor's CudaSlice is a buffer".into(),
         ),

@@ -63,7 +63,7 @@ fn main() -> ExitCode {
         #[cfg(target_os = "linux")]
         Command::Run(args) => run::main(args),
         Command::Check(args) => check::main(&args),
-        Command::Bench(args) => args.ranks.run(|comm| bench::main(&args, &comm)),
+        Command::Bench(args) => bench::main(&args),
         Command::Conform(args) => conform::main(&args),
         #[cfg(target_os = "linux")]
         Command::Soak(command) => soak::main(&command),

@@ -186,6 +186,7 @@ fn bench_checks_every_call_in_both_forms(#[case] options: &[&str]) {
     let rows: Vec<serde_json::Value> = out.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(
         rows.len() == 28
+            && rows[0]["backend"] == std::env::var("RANKWISE_BACKEND").unwrap_or("shm".into())
             && rows.iter().all(|row| row["out_of_place"]["wrong"] == 0
                 && row["out_of_place"]["time_us"].as_f64() > Some(0.0)),
         "{out}"

@@ -30,7 +30,7 @@ impl Reason {
     pub fn unexportable() -> Reason {
         Reason::new(
             "this memory cannot be exported here",
-            "use Comm::alloc on shm or a GPU backend, Comm::alloc_shareable, or send",
+            "use Comm::alloc_shareable or send; or Comm::alloc, unless RANKWISE_SHM is 0 or a GPU job spans hosts",
         )
     }
 

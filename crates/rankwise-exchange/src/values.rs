@@ -34,7 +34,7 @@ fn length(encoded: &Result<Vec<u8>>) -> [u64; 1] {
 
 fn checked_length(comm: &Comm, member: usize, len: u64) -> Result<usize> {
     match len {
-        NO_VALUE => Err(Error::failed(comm.members()[member], "could not serialise its value")),
+        NO_VALUE => Err(Error::failed(comm.members()[member], "had no value, or could not serialise it")),
         _ if len > LARGEST_METADATA => Err(Error::failed(
             comm.members()[member],
             format_args!("has a value of {len} bytes, but the limit is {} GiB", LARGEST_METADATA >> 30),

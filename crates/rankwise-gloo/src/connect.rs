@@ -93,10 +93,12 @@ fn connect(mesh: &Mesh, setup: &Setup<'_>) -> Result<()> {
 
 impl Connector for Gloo {
     fn connect(&self, setup: &Setup<'_>) -> Result<Box<dyn Transport>> {
-        match self.uses_shm && setup.ip().is_some() {
-            true => Layered::connect(self, &self.shm, setup),
-            false => Ok(Box::new(self.flat(setup)?)),
+        match (self.uses_shm, setup.ip()) {
+            (true, Some(_)) => return Layered::connect(self, &self.shm, setup),
+            (true, None) => self.shm.open(setup)?,
+            (false, _) => {}
         }
+        Ok(Box::new(self.flat(setup)?))
     }
 
     fn alloc(&self, bytes: usize) -> Result<HostMemory> {

@@ -80,6 +80,19 @@ impl Shm {
         self.group(setup, false)
     }
 
+    /// Makes memory from `alloc` shareable, for a job on one host that makes no communicator here.
+    pub fn open(&self, setup: &Setup<'_>) -> Result<()> {
+        self.host(setup).map(drop)
+    }
+
+    /// The first communicator has all ranks of the host.
+    fn host(&self, setup: &Setup<'_>) -> Result<Arc<Host>> {
+        match self.0.get() {
+            Some(host) => Ok(host.clone()),
+            None => Host::new(setup).map(|host| self.0.get_or_init(|| Arc::new(host)).clone()),
+        }
+    }
+
     fn group(&self, setup: &Setup<'_>, spins: bool) -> Result<Box<dyn Transport>> {
         let identity = setup.identity().clone();
         if let Some(far) = (0..identity.size()).find(|&rank| setup.host(rank) != setup.host(0)) {
@@ -89,11 +102,7 @@ impl Shm {
                 identity.members()[far]
             )));
         }
-        // The first communicator has all ranks of the host.
-        let host = match self.0.get() {
-            Some(host) => host.clone(),
-            None => Host::new(setup).map(|host| self.0.get_or_init(|| Arc::new(host)).clone())?,
-        };
+        let host = self.host(setup)?;
         let (layout, token) = (Layout::new(identity.size()), random()? as u64 | 1);
         let pages = host.arena.reserve(layout.len())?;
         layout.first_parts().into_iter().try_for_each(|part| pages.commit(part))?;

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rankwise_check::{CommId, Seat};
 use rankwise_core::{
-    Call, Communicator, Device, Distance, Error, Event, Failure, Fence, Identity, Result, Span, async_trait,
+    Call, Communicator, Device, Distance, Error, Event, Failure, Fence, Identity, Memory, Reason, Result,
+    Span, async_trait,
 };
 
 use crate::Step;
@@ -100,8 +101,10 @@ impl Communicator for Simulated {
         self.member.world.layout[self.member.rank].distance(self.member.world.layout[peer])
     }
 
-    fn export(&self, _: Span) -> Result<Option<Vec<u8>>, rankwise_core::Reason> {
-        Ok(None)
+    fn export(&self, span: Span) -> Result<Option<Vec<u8>>, Reason> {
+        (span.memory != Memory::Host || self.member.world.has_shm)
+            .then_some(None)
+            .ok_or_else(Reason::unexportable)
     }
 
     fn device(&self) -> Option<&Arc<dyn Device>> {

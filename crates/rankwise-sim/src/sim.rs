@@ -62,7 +62,8 @@ impl Sim {
         Sim { wall_limit: Some(limit), ..self }
     }
 
-    /// Refuses what `backend` would refuse: device memory if it has no device, and layouts that it cannot run on.
+    /// Refuses what `backend` would refuse: device memory if it has no device, layouts that it cannot run on, and
+    /// memory that it cannot share.
     pub fn imitate(self, backend: Backend) -> Sim {
         Sim { imitated: Some(backend), ..self }
     }
@@ -112,6 +113,8 @@ impl Sim {
             .or(self.schedule)
             .map(|(seed, unit)| Schedule::new(seed, unit));
         (world.faults, world.records, world.layout) = (self.faults.clone(), records, self.layout.clone());
+        world.has_shm = !self.imitated.is_some_and(Backend::has_device)
+            || self.layout.iter().all(|at| at.host == self.layout[0].host);
         let (members, world) = (world.members(), Arc::new(world));
         let wall_limit = self.wall_limit.map_or_else(default_timeout, Ok)?;
         let comms = (0..self.size).map(|rank| {

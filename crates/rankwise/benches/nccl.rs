@@ -129,18 +129,13 @@ fn splits(comm: &Comm, direct: &Direct) -> Result<(), Failure> {
     let (split, mut children) = (direct.nccl.CommSplit.ok_or("this NCCL cannot split")?, Vec::new());
     // The children live on, so that only their making is timed.
     row(comm, ("split", 1), ["ours", "direct"], |side| {
-        match side {
-            0 => children.push(comm.split(Some(0), 0)?),
-            // SAFETY: the slot is never freed, and a null configuration is the parent's.
-            _ => {
-                match unsafe { split(direct.raw, 0, 0, Box::into_raw(Box::default()), std::ptr::null_mut()) }
-                {
-                    // In the non-blocking mode, a split reports success before it is done.
-                    SUCCESS => direct.settle(IN_PROGRESS),
-                    status => direct.settle(status),
-                }
-            }
+        if side == 0 {
+            return Ok(comm.split(Some(0), 0).map(|child| children.push(child))?);
         }
+        // SAFETY: the slot is never freed, and a null configuration is the parent's.
+        let status = unsafe { split(direct.raw, 0, 0, Box::into_raw(Box::default()), std::ptr::null_mut()) };
+        // In the non-blocking mode, a split reports success before it is done.
+        direct.settle(if status == SUCCESS { IN_PROGRESS } else { status });
         Ok(())
     })
 }

@@ -111,22 +111,28 @@ fn imitation_refuses_a_layout_that_the_backend_would() {
 #[test]
 fn a_reclaimed_buffer_can_be_changed_again() {
     rankwise::testing::ranks(2, |comm| {
-        // Gloo on one host has no shared memory.
-        let is_possible = std::env::var("RANKWISE_BACKEND").as_deref() != Ok("gloo");
         if comm.rank() == 1 {
-            let mapping = comm.map_shared(0, Mover::Cpu);
-            assert_eq!(mapping.is_ok(), is_possible);
-            return mapping.into_iter().try_for_each(|mapping| {
-                Ok(mapping.as_slice::<f32>().map(|data| assert_eq!(data, [1.5; 4])).and(mapping.release())?)
-            });
+            let mapping = comm.map_shared(0, Mover::Cpu)?;
+            assert_eq!(mapping.as_slice::<f32>()?, [1.5; 4]);
+            return Ok(mapping.release()?);
         }
         let mut buffer = comm.alloc::<f32>(4)?;
         buffer.fill(1.5);
-        let reclaimed = comm.share(buffer, 1).and_then(|shared| shared.reclaim());
-        assert_eq!(
-            reclaimed.ok().and_then(Frame::into_buffer::<rankwise::HostBuffer<f32>>).is_some(),
-            is_possible
-        );
+        assert!(comm.share(buffer, 1)?.reclaim()?.into_buffer::<rankwise::HostBuffer<f32>>().is_some());
         Ok(())
     });
+}
+
+#[rstest]
+fn imitation_knows_that_a_gpu_job_on_several_hosts_shares_no_host_memory(
+    #[values(Backend::Gloo, Backend::Nccl)] backend: Backend,
+) {
+    let sim =
+        Sim::new(3).imitate(backend).layout(|rank| Placement { host: rank / 2, process: rank, device: rank });
+    let shared = sim.run(|comm| match comm.rank() {
+        0 => Ok(comm.share(comm.alloc::<u8>(1)?, 1).map(drop)?),
+        1 => Ok(comm.map_shared(0, Mover::Cpu).map(drop)?),
+        _ => Ok(()),
+    });
+    assert_eq!(shared.is_ok(), backend == Backend::Gloo, "{shared:?}");
 }

@@ -84,4 +84,9 @@ fn a_tensor_is_lent_where_it_is_or_refused_with_the_reason() {
     assert_eq!((span.ptr.cast_const().cast(), span.len), (second_row, 12));
     assert!(elements::<f32>(&matrix.t().unwrap()).unwrap_err().to_string().contains("not contiguous"));
     assert!(elements::<f64>(&matrix).unwrap_err().to_string().contains("holds f32, not f64"));
+    let tracked = (candle_core::Var::from_tensor(&matrix).unwrap().as_tensor() * 2.0).unwrap();
+    assert!(
+        elements::<f32>(&tracked).unwrap_err().to_string().contains("no gradient")
+            && elements::<f32>(&tracked.detach()).is_ok()
+    );
 }

@@ -100,7 +100,7 @@ impl Matcher {
         let first = |first, then| {
             vec![
                 format!("{who} {first} before they {then}; use send_recv, or put both calls in a group"),
-                "non-blocking calls need the group too: they run in order, so irecv, isend, waitall hangs on NCCL".into(),
+                "non-blocking calls need the group too: they run in order, so irecv, isend, waitall hangs here, as on NCCL".into(),
             ]
         };
         let hint = match () {

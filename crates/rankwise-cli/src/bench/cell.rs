@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use rankwise::{BufferMut, Comm, DType, DeviceBuffer, Element, HostBuffer, ReduceOp, Result, bf16, f16};
+use rankwise::{
+    Backend, BufferMut, Comm, DType, DeviceBuffer, Element, HostBuffer, ReduceOp, Result, bf16, f16,
+};
 
 use super::work::{Shape, Work};
 use super::{Args, Figure, Memory, Method, Row};
@@ -52,7 +54,7 @@ macro_rules! on_host {
     )*};
 }
 
-on_host!(HostBuffer<T>: |comm, len| comm.alloc(len), Vec<T>: |_, len| bytemuck::try_zeroed_vec(len).map_err(|()| rankwise::Error::Backend("out of memory".into())));
+on_host!(HostBuffer<T>: |comm, len| comm.alloc(len), Vec<T>: |_, len| bytemuck::try_zeroed_vec(len).map_err(|()| rankwise::Error::Backend(format!("out of memory: cannot allocate {len} elements"))));
 
 impl<T: Number> Storage<T> for DeviceBuffer<T> {
     fn new(comm: &Comm, len: usize) -> Result<Self> {
@@ -164,7 +166,7 @@ impl<T: Number, B: Storage<T> + rankwise::Buffer<Elem = T>> Cell<B> {
 /// The row for `bytes` bytes, unless that is less than an element for each rank.
 pub(super) fn measure<T: Number>(
     args: &Args,
-    comm: &Comm,
+    (comm, backend): (&Comm, Backend),
     work: Work,
     bytes: usize,
     memory: Memory,
@@ -185,6 +187,8 @@ pub(super) fn measure<T: Number>(
         (Some(figure(false)?), work.has_in_place().then(|| figure(true)).transpose()?);
     let (reduce, root) = (work.reduces().then_some(args.op), work.has_root().then_some(args.root));
     Ok(Some(Row {
+        backend,
+        method: args.method,
         op: work,
         ranks: comm.size(),
         size,

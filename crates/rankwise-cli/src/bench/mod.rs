@@ -6,7 +6,7 @@ mod work;
 use std::process::ExitCode;
 
 use clap::ValueEnum;
-use rankwise::{Comm, DType, Failure, ReduceOp, bf16, f16};
+use rankwise::{Backend, Comm, DType, Distance, Failure, ReduceOp, bf16, f16};
 use serde::Serialize;
 use serde::de::IntoDeserializer;
 use work::Work;
@@ -24,7 +24,8 @@ enum Memory {
     Device,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
 enum Method {
     /// The mean of calls back to back, as nccl-tests takes it
     Stream,
@@ -35,7 +36,7 @@ enum Method {
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
-    pub(crate) ranks: Ranks,
+    ranks: Ranks,
     /// What to measure
     #[arg(default_value = "all_reduce")]
     works: Vec<Work>,
@@ -64,8 +65,8 @@ pub(crate) struct Args {
     #[arg(short = 'd', long, default_value = "f32", value_parser = dtype)]
     datatype: DType,
     /// The GPUs of each rank, which is always 1
-    #[arg(short = 'g', long = "ngpus", value_parser = clap::value_parser!(u8).range(1..=1))]
-    _ngpus: Option<u8>,
+    #[arg(short = 'g', long = "ngpus", value_parser = one_gpu)]
+    _ngpus: Option<()>,
     /// The root
     #[arg(short = 'r', long, default_value_t = 0)]
     root: usize,
@@ -97,6 +98,10 @@ fn bytes(text: &str) -> Result<usize, String> {
         .ok_or_else(|| "a size is a positive whole number, perhaps with K, M or G".into())
 }
 
+fn one_gpu(count: &str) -> Result<(), &'static str> {
+    (count == "1").then_some(()).ok_or("a rank has one GPU; for more, use --ranks")
+}
+
 fn named<T: for<'a> serde::Deserialize<'a>>(name: &str) -> Result<T, serde::de::value::Error> {
     T::deserialize(name.into_deserializer())
 }
@@ -119,6 +124,8 @@ struct Figure {
 
 #[derive(Serialize)]
 struct Row {
+    backend: Backend,
+    method: Method,
     op: Work,
     ranks: usize,
     size: usize,
@@ -156,10 +163,29 @@ const HEADINGS: &str = "\
 #       size         count    type   redop   root        time    algbw    busbw  #wrong        time    algbw    busbw  #wrong
 #        (B)    (elements)                               (us)   (GB/s)   (GB/s)                (us)   (GB/s)   (GB/s)";
 
-pub(crate) fn main(args: &Args, comm: &Comm) -> Result<ExitCode, Failure> {
+/// The backend that `init` has taken for `comm`.
+fn backend_of(comm: &Comm) -> rankwise::Result<Backend> {
+    let spans_hosts = (0..comm.size()).any(|peer| comm.distance(peer) == Distance::Remote);
+    Ok(rankwise::foresee()?.unwrap_or(if spans_hosts { Backend::Gloo } else { Backend::Shm }))
+}
+
+fn name_of(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+}
+
+pub(crate) fn main(args: &Args) -> Result<ExitCode, Failure> {
     if args.minbytes > args.maxbytes {
-        return Err("--minbytes is more than --maxbytes".into());
+        return Err(format!(
+            "--minbytes is {}, which is more than --maxbytes, {}",
+            args.minbytes, args.maxbytes
+        )
+        .into());
     }
+    args.ranks.run(|comm| run(args, &comm))
+}
+
+fn run(args: &Args, comm: &Comm) -> Result<ExitCode, Failure> {
+    let backend = backend_of(comm)?;
     let memory = args.memory.unwrap_or(if comm.device().is_some() { Memory::Device } else { Memory::Alloc });
     let next = |&size: &usize| {
         args.stepbytes.map_or(size.checked_mul(args.stepfactor.into()), |step| size.checked_add(step))
@@ -167,11 +193,10 @@ pub(crate) fn main(args: &Args, comm: &Comm) -> Result<ExitCode, Failure> {
     let mut wrong = 0;
     for &work in &args.works {
         if comm.rank() == 0 && !args.json {
+            let (work, memory, method) = (name_of(work), name_of(memory), name_of(args.method));
             println!(
-                "# {} on {} ranks, in {} memory\n{HEADINGS}",
-                serde_json::to_value(work)?,
-                comm.size(),
-                serde_json::to_value(memory)?
+                "# {work}, backend {backend}, ranks {}, memory {memory}, method {method}\n{HEADINGS}",
+                comm.size()
             );
         }
         let sizes =
@@ -180,7 +205,7 @@ pub(crate) fn main(args: &Args, comm: &Comm) -> Result<ExitCode, Failure> {
             macro_rules! by_type {
                 ($($dtype:ident $ty:ty),*) => {
                     match args.datatype {
-                        $(DType::$dtype => cell::measure::<$ty>(args, comm, work, size, memory)?,)*
+                        $(DType::$dtype => cell::measure::<$ty>(args, (comm, backend), work, size, memory)?,)*
                         other => return Err(format!("{other} cannot be measured").into()),
                     }
                 };

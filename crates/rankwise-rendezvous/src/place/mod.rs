@@ -115,7 +115,7 @@ impl Place {
     pub fn with_store(rank: usize, size: usize, store: Arc<dyn Store>) -> Result<Place> {
         if rank >= size || size > MOST_RANKS {
             return Err(Error::Setup(format!(
-                "there is no rank {rank} of {size}: the rank is below the size, and that at most {MOST_RANKS}"
+                "there is no rank {rank} of {size}: a rank must be below the size, and the size at most {MOST_RANKS}"
             )));
         }
         let host = std::env::var("MASTER_ADDR").ok().filter(|host| !host.is_empty());

@@ -109,6 +109,8 @@ pub(crate) struct World {
     pub(crate) faults: Vec<(usize, u64, Fault)>,
     pub(crate) records: bool,
     pub(crate) layout: Vec<Placement>,
+    /// Whether other processes can map host memory.
+    pub(crate) has_shm: bool,
 }
 
 /// The locked state. Ranks that were released are woken after the lock is.
@@ -166,6 +168,7 @@ impl World {
             faults: Vec::new(),
             records: false,
             layout: Vec::new(),
+            has_shm: true,
         }
     }
 
