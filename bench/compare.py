@@ -49,7 +49,7 @@ def row_of(medians: Medians, name: str, op: str) -> dict[int, float]:
 
 
 def of_peer(medians: Medians, op: str) -> dict[str, dict[int, float]]:
-    """The peer's nearest row, if it has one: `all_reduce,await` stands beside `all_reduce,wait`, or else `all_reduce`."""
+    """The peer's nearest row, if any: `send,await` stands beside `send,wait`, or else `send`."""
     rows = ((like, row_of(medians, "peer", like)) for like in (op.replace(",await", ",wait"), op.partition(",")[0]))
     return next(({like: row} for like, row in rows if row), {})
 
