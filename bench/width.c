@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MESSAGES = 1000, BYTES = 64, FEWEST = 9, MOST = 301, LARGEST = 9600000, TOTAL = 64 << 20, GROUP = 10 };
+enum { MESSAGES = 1000, BYTES = 64, FEWEST = 9, MOST = 301, LARGEST = 9600000, TOTAL = 64U << 20U, GROUP = 10 };
 
 static _Alignas(BYTES) double input[TOTAL / sizeof(double)];
 static _Alignas(BYTES) double output[TOTAL / sizeof(double)];
