@@ -41,13 +41,13 @@ class Ticker final : public tcp::Handler {
   void unlock() { change(-1); }
 
   // Older Gloos have the first form, and newer ones the second.
-  // NOLINTBEGIN(modernize-use-override)
+  // NOLINTBEGIN(*-override)
   void handleEvents(int /*events*/) {
     std::uint64_t ticks = 0;
     std::ignore = read(timer_, &ticks, sizeof ticks);
   }
   void handleEvents(tcp::Loop& /*loop*/, int events) { handleEvents(events); }
-  // NOLINTEND(modernize-use-override)
+  // NOLINTEND(*-override)
 
  private:
   void change(int holders) {
