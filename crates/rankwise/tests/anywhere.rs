@@ -135,3 +135,30 @@ fn two_labels_of_a_message_must_agree() {
         _ => Ok(comm.recv_message(0).and_then(|_| comm.label("values").recv_message(0)).map(drop)?),
     });
 }
+
+#[test]
+fn ranks_may_differ_in_memory_and_in_working_in_place() {
+    ranks(2, |comm| {
+        // Each way is a kind of memory and a form. The second length is past the last bound of `shm`'s algorithms.
+        for (len, ways) in
+            [140_001, 4_200_001].into_iter().flat_map(|len| (0..16).map(move |ways| (len, ways)))
+        {
+            let way = ways >> (2 * comm.rank());
+            let (mut shared, mut plain) = (comm.alloc::<u32>(2 * len)?, vec![0; 2 * len]);
+            let (input, output) =
+                if way & 1 == 0 { &mut shared[..] } else { &mut plain[..] }.split_at_mut(len);
+            input.iter_mut().zip(0..).for_each(|(value, index)| *value = index << comm.rank());
+            match way & 2 {
+                0 => comm.all_reduce(input, output, ReduceOp::Sum)?,
+                _ => {
+                    comm.all_reduce_in_place(input, ReduceOp::Sum).map(|()| output.copy_from_slice(input))?
+                }
+            }
+            assert!(
+                output.iter().zip(0..).all(|(&sum, index)| sum == 3 * index),
+                "{len} elements, ways {ways:04b}"
+            );
+        }
+        Ok(())
+    });
+}
