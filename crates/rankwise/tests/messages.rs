@@ -60,6 +60,19 @@ fn a_dropped_exchange_is_reported_where_it_was_made() {
     assert!(report.contains("tests/messages.rs") && !report.contains("sparse.rs"), "{report}");
 }
 
+#[test]
+fn awaited_rounds_move_one_message_each_under_a_small_budget() {
+    let arrivals = Sim::new(2).run_async(async |comm| {
+        let other = [1 - comm.rank()];
+        let exchange = SparseAllToAll::start_new(&comm, &other, &other).await?;
+        (0..2).try_for_each(|_| exchange.insert(other[0], Message::default()))?;
+        exchange.insert_finished()?;
+        let first = (exchange.start_round(1).await?, exchange.extract_arrived(other[0])?.len());
+        Ok([first, (exchange.start_round(1).await?, exchange.extract(other[0])?.len())])
+    });
+    assert_eq!(arrivals.unwrap(), [[(false, 1), (true, 1)]; 2]);
+}
+
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() })]
 
