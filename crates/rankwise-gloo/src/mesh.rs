@@ -49,10 +49,6 @@ impl Started {
     }
 }
 
-fn payload_of(call: &Call<'_>) -> Span {
-    if call.signature().op == Op::Send { call.spans().0 } else { call.spans().1 }
-}
-
 impl Flat {
     pub(crate) fn new(mesh: SharedPtr<Mesh>, letters: Letters, identity: Identity) -> Flat {
         Flat { alarm: letters.alarm.clone(), letters: Some(letters), mesh, identity }
@@ -64,7 +60,7 @@ impl Flat {
     /// # Safety
     /// The result is dropped while `call` is borrowed.
     unsafe fn start(&self, call: &Call<'_>) -> Result<Started> {
-        let (Signature { op, peer, .. }, span) = (call.signature(), payload_of(call));
+        let (Signature { op, peer, .. }, span) = (call.signature(), call.payload());
         let slot = PAYLOAD | call.stamp().to_words()[0] >> 8;
         // SAFETY: by the caller's promise, and the slot says the length.
         unsafe {
@@ -81,7 +77,7 @@ impl Flat {
 
     /// Everything is started before anything is waited for, so that no transfer holds up another.
     fn run_transfers(&self, letters: &mut Letters, calls: &mut [Call<'_>]) -> Result<()> {
-        let is_short = |call: &Call<'_>| payload_of(call).len <= SHORT;
+        let is_short = |call: &Call<'_>| call.payload().len <= SHORT;
         let topics = |call: &Call<'_>| {
             if call.signature().op == Op::Send {
                 (Topic::Send, Topic::Recv)

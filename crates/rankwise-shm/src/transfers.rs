@@ -40,8 +40,7 @@ struct Flow<'a, 'b> {
 impl Flow<'_, '_> {
     /// What is left of the first call.
     fn rest(&self) -> Span {
-        let (input, output) = self.calls[0].spans();
-        let whole = if self.sends { input } else { output };
+        let whole = self.calls[0].payload();
         whole.slice(self.moved..whole.len)
     }
 

@@ -228,6 +228,13 @@ impl<'a> Call<'a> {
         (self.input, self.output)
     }
 
+    /// The one span of a transfer: the input of a send, or the output of a receive.
+    #[inline]
+    #[doc(hidden)]
+    pub fn payload(&self) -> Span {
+        if self.signature.op == Op::Send { self.input } else { self.output }
+    }
+
     /// The bytes of each member's block in the input and in the output, for a call whose buffers hold a
     /// block for each member.
     pub fn blocks(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + use<> {

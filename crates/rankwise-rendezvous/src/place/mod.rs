@@ -118,7 +118,7 @@ impl Place {
                 "there is no rank {rank} of {size}: a rank must be below the size, and the size at most {MOST_RANKS}"
             )));
         }
-        let host = std::env::var("MASTER_ADDR").ok().filter(|host| !host.is_empty());
+        let host = rankwise_core::variable("MASTER_ADDR").and_then(|host| host.into_string().ok());
         Ok(Place { launcher: Launcher::Framework, rank, size, host, store: Some(store), ..Place::alone() })
     }
 
